@@ -1,0 +1,1 @@
+"""Replay allocation traces through exact, compiled models of real allocators."""

@@ -1,0 +1,7 @@
+"""The codes in a trace's `op` column."""
+
+OP_ALLOC, OP_FREE, OP_RELEASE = range(3)
+OP_NAMES = ("alloc", "free", "release")
+
+OP_ADOPT = 3
+"""Known to the replay alone: an allocation whose block a recorded start has already placed."""

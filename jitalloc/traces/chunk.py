@@ -1,0 +1,149 @@
+"""A run of events, checked and linked so that the replay loop can trust it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.errors import TraceError
+from jitalloc.traces.columns import OPTIONAL, Places, clean_columns
+from jitalloc.traces.slots import NO_SLOT, SlotMap
+
+MAX_LANES = 16_384
+"""The most pairs of stream and private pool in one trace. Each has an index of its own."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Chunk:
+    """Consecutive events of a trace, as read-only columns."""
+
+    _columns: Mapping[str, np.ndarray]
+    _slot: np.ndarray
+    _slots: int
+    _lane: np.ndarray | None = None
+    """Each event's row in `_lanes`; None if that is the first for all."""
+    _lanes: tuple[tuple[int, int], ...] = ((0, 0),)
+    """The pairs of stream and private pool seen so far."""
+
+    def __post_init__(self) -> None:
+        for column in self._columns.values():
+            column.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self._slot)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} events>"
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """A column by name. One that the source lacks holds its value for "none"."""
+        if name in self._columns:
+            return self._columns[name]
+        return np.broadcast_to(np.int64(OPTIONAL[name]), len(self))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the columns that hold anything."""
+        return tuple(self._columns)
+
+    @property
+    def op(self) -> np.ndarray:
+        """0 for alloc, 1 for free and 2 for release."""
+        return self["op"]
+
+    @property
+    def id(self) -> np.ndarray:
+        return self["id"]
+
+    @property
+    def size(self) -> np.ndarray:
+        """The bytes that each allocation asks for; 0 for other events."""
+        return self["size"]
+
+    @property
+    def stream(self) -> np.ndarray:
+        return self["stream"]
+
+
+class Linker:
+    """Makes the chunks of one trace, in order, pairing each free with its allocation."""
+
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._slots = SlotMap()
+        self._text_ids: dict[Any, int] = {}
+        self._lanes = {(0, 0): 0}
+        self._events = 0
+
+    def link(self, given: Mapping[str, Any]) -> Chunk:
+        """The next chunk. Raises `TraceError` at the first event that cannot be right."""
+        return self.link_dropping(given, drop=False)[0]
+
+    def link_dropping(
+        self, given: Mapping[str, Any], drop: bool = True
+    ) -> tuple[Chunk, np.ndarray]:
+        """The next chunk without the frees of ids that it never saw, and where those stood."""
+        first, of_event = self._events, self._places.of_event
+        places = replace(self._places, of_event=lambda event: of_event(first + event))
+        columns = clean_columns(given, places, self._text_ids)
+        op, ids = columns["op"], columns["id"]
+        self._events += len(op)
+
+        slot = self._slots.assign(op, ids)
+        strays = np.flatnonzero((slot == NO_SLOT) & (op[: len(slot)] == OP_FREE))
+        wrong = _repeats(op, ids, strays) if drop else strays
+        if len(wrong) or len(slot) < len(op):
+            raise self._unpaired(op, ids, int(wrong[0]) if len(wrong) else len(slot), places)
+        if len(strays):
+            columns = {name: np.delete(column, strays) for name, column in columns.items()}
+            slot = np.delete(slot, strays)
+            if "free_requested" in columns:
+                columns["free_requested"] -= np.searchsorted(strays, columns["free_requested"])
+        lane = self._assign_lanes(columns)
+        return Chunk(columns, slot, self._slots.slots, lane, tuple(self._lanes)), strays
+
+    def _unpaired(self, op: np.ndarray, ids: np.ndarray, event: int, places: Places) -> TraceError:
+        key = int(ids[event])
+        name = repr(list(self._text_ids)[key]) if self._text_ids else places.of_id(key)
+        earlier = np.flatnonzero((ids[:event] == key) & (op[:event] == op[event]))
+        first = f" (first on {places.of_event(int(earlier[-1]))})" if len(earlier) else ""
+        if op[event] == OP_ALLOC:
+            return places.error(event, f"id {name} is allocated again while it is live{first}")
+        if first:
+            return places.error(event, f"id {name} is freed twice{first}")
+        return places.error(event, f"id {name} is freed, but is not allocated")
+
+    def _assign_lanes(self, columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        if "stream" not in columns and "pool" not in columns:
+            return None
+        events = np.flatnonzero(columns["op"] != OP_FREE)
+        (streams, stream), (pools, pool) = (
+            np.unique(columns[name][events], return_inverse=True)
+            if name in columns
+            else (np.zeros(1, np.int64), np.zeros(len(events), np.int64))
+            for name in ("stream", "pool")
+        )
+        pairs, pair = np.unique(stream * len(pools) + pool, return_inverse=True)
+        pairs = pairs[: MAX_LANES + 1]
+        keys = zip(
+            streams[pairs // len(pools)].tolist(), pools[pairs % len(pools)].tolist(), strict=True
+        )
+        rows = np.array([self._lanes.setdefault(key, len(self._lanes)) for key in keys], np.uint32)
+        if len(self._lanes) > MAX_LANES:
+            raise TraceError(
+                f"{self._places.source}: more than the limit of {MAX_LANES:,} pairs of stream "
+                "and private pool"
+            )
+        lane = np.zeros(len(columns["op"]), np.uint32)
+        lane[events] = rows[pair]
+        return lane
+
+
+def _repeats(op: np.ndarray, ids: np.ndarray, strays: np.ndarray) -> np.ndarray:
+    """The frees among `strays` whose id came up before, which makes them double frees."""
+    if not len(strays):
+        return strays
+    events = np.flatnonzero(np.isin(ids, ids[strays]) & (op != OP_RELEASE))
+    return np.setdiff1d(strays, events[np.unique(ids[events], return_index=True)[1]])

@@ -1,0 +1,83 @@
+"""What a trace knows beside its events: where it came from and what the real allocator did."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+UNKNOWN = -1
+"""In the `address`, `time` and `free_requested` columns: nothing was recorded for this event."""
+
+SEGMENT = np.dtype(
+    [
+        ("address", "i8"),
+        ("size", "i8"),
+        ("stream", "i8"),
+        ("pool", "i8"),
+        ("small", "?"),
+        ("expandable", "?"),
+    ]
+)
+"""A segment, or one mapped stretch of an expandable segment."""
+
+SYSTEM_CALL = np.dtype([("event", "i8"), ("address", "i8"), ("change", "i8")])
+"""Memory got from the system (`change` > 0) or given back (< 0) during an event."""
+
+FAILURE = np.dtype([("event", "i8"), ("device_free", "i8")])
+"""An allocation that failed, and the bytes that the device still had, or `UNKNOWN`."""
+
+
+class Frame(NamedTuple):
+    """One call in a stack."""
+
+    filename: str
+    line: int
+    name: str
+
+
+Stack = tuple[Frame, ...]
+"""Frames, innermost first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """The real allocator's side of a trace. The addresses that it gave are a trace column."""
+
+    allocator: str
+    """The name of the policy that models it."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """That policy's settings, as numbers, booleans and text."""
+    capacity: int | None = None
+    """The memory that the allocator could use, where the file tells."""
+    peak_reserved: int | None = None
+    start_segments: np.ndarray = field(default_factory=lambda: np.empty(0, SEGMENT))
+    """The segments held before the recording began, in address order."""
+    start_blocks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """The block size of each of the trace's first events: the blocks alive at the start."""
+    system_calls: np.ndarray = field(default_factory=lambda: np.empty(0, SYSTEM_CALL))
+    failures: np.ndarray = field(default_factory=lambda: np.empty(0, FAILURE))
+    missing: str = ""
+    """What the file lacks for an exact reproduction, as a phrase; empty if nothing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Everything about a trace that is not a column."""
+
+    source: str = "trace"
+    """The name that messages give it."""
+    format: str = ""
+    device: str = ""
+    """`"cpu"`, `"cuda:1"` or the like, where the file tells."""
+    stacks: tuple[Stack, ...] = ((),)
+    """What the `stack` column points into. The first is always empty."""
+    recording: Recording | None = None
+    repairs: Mapping[str, int] = field(default_factory=dict)
+    """How often the reader repaired or dropped something, by a phrase that says what."""
+    notes: tuple[str, ...] = ()
+    """Sentences that anyone who reads a result of this trace should see."""
+
+    def remarks(self) -> list[str]:
+        """The repairs and notes, one line each."""
+        return [f"{what}: {count:,}" for what, count in self.repairs.items()] + list(self.notes)

@@ -1,0 +1,109 @@
+"""Maps a trace's ids to slots: small numbers that are used again once a block is freed.
+
+A replay then finds a block by indexing, and its memory follows live blocks and not events.
+"""
+
+import numpy as np
+
+from jitalloc.engine.jit import entry, inlined
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+
+NO_SLOT = 0
+"""The slot of a release, and of a free whose id is not live."""
+
+_TAKEN, _SPARE = range(2)
+_GOLDEN = -0x61C8864680B583EB
+
+
+class SlotMap:
+    """A hash table of the live ids, with linear probing."""
+
+    def __init__(self) -> None:
+        self._cells = np.zeros((1024, 2), np.int64)  # id and slot
+        self._spare = np.zeros(256, np.uint32)
+        self._counts = np.zeros(2, np.int64)
+
+    @property
+    def slots(self) -> int:
+        """One more than the highest slot given so far."""
+        return int(self._counts[_TAKEN]) + 1
+
+    def assign(self, op: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """The slot of each event, stopping short at an allocation whose id is live."""
+        slot = np.zeros(len(op), np.uint32)
+        done = 0
+        while True:
+            done, full = _assign(op, ids, slot, done, self._cells, self._spare, self._counts)
+            if not full:
+                return slot[:done]
+            old, self._cells = self._cells, np.zeros((4 * len(self._cells), 2), np.int64)
+            self._spare = np.zeros(4 * len(self._spare), np.uint32)
+            _rehash(old, self._cells)
+
+
+@inlined
+def _home(key: int, mask: int) -> int:
+    mixed = key * _GOLDEN
+    return ((mixed ^ (mixed >> 32)) * _GOLDEN >> 32) & mask
+
+
+@inlined
+def _find(cells: np.ndarray, key: int) -> int:
+    """The cell that holds the id, or the empty one where it belongs."""
+    mask = len(cells) - 1
+    at = _home(key, mask)
+    while cells[at, 1] != NO_SLOT and cells[at, 0] != key:
+        at = (at + 1) & mask
+    return at
+
+
+@inlined
+def _delete(cells: np.ndarray, gap: int) -> None:
+    """Empty a cell, and move back the later ones that a probe would no longer reach."""
+    mask = len(cells) - 1
+    at = (gap + 1) & mask
+    while cells[at, 1] != NO_SLOT:
+        if (at - _home(cells[at, 0], mask)) & mask >= (at - gap) & mask:
+            cells[gap, 0], cells[gap, 1] = cells[at, 0], cells[at, 1]
+            gap = at
+        at = (at + 1) & mask
+    cells[gap, 1] = NO_SLOT
+
+
+@entry
+def _assign(
+    op: np.ndarray,
+    ids: np.ndarray,
+    slot: np.ndarray,
+    start: int,
+    cells: np.ndarray,
+    spare: np.ndarray,
+    counts: np.ndarray,
+) -> tuple[int, bool]:
+    for event in range(start, len(op)):
+        at = _find(cells, ids[event])
+        if op[event] == OP_ALLOC:
+            if cells[at, 1] != NO_SLOT:
+                return event, False
+            if counts[_SPARE]:
+                counts[_SPARE] -= 1
+                slot[event] = spare[counts[_SPARE]]
+            elif counts[_TAKEN] < len(spare):
+                counts[_TAKEN] += 1
+                slot[event] = counts[_TAKEN]
+            else:
+                return event, True
+            cells[at, 0], cells[at, 1] = ids[event], slot[event]
+        elif op[event] == OP_FREE and cells[at, 1] != NO_SLOT:
+            slot[event] = spare[counts[_SPARE]] = cells[at, 1]
+            counts[_SPARE] += 1
+            _delete(cells, at)
+    return len(op), False
+
+
+@entry
+def _rehash(old: np.ndarray, cells: np.ndarray) -> None:
+    for row in range(len(old)):
+        if old[row, 1] != NO_SLOT:
+            at = _find(cells, old[row, 0])
+            cells[at, 0], cells[at, 1] = old[row, 0], old[row, 1]

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def absent(reason):
+    """Skip a test for want of something that CI must have."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of other people's recordings, which the project may not ship."""
+    folder = Path(os.environ.get("JITALLOC_DATA", ROOT.parent / "shared"))
+    if not (folder / "traces").is_dir():
+        absent("third-party recordings are absent: set JITALLOC_DATA to their folder")
+    return folder
