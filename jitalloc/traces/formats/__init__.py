@@ -1,0 +1,92 @@
+"""Reads a trace in any format, told by its content, and writes Parquet and CSV.
+
+A format is a module here with `matches(source)` and `read(source, device)`, and a line in
+`FORMATS`. One that can be read a batch at a time also has `stream(source)` and `batches(source)`.
+"""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from jitalloc.errors import TraceError
+from jitalloc.traces.formats.source import Source
+from jitalloc.traces.trace import Stream, Trace
+
+FORMATS = (
+    "parquet",
+    "torch_snapshot",
+    "csv",
+    "paddle_profiler",
+    "torch_profiler",
+    "memray",
+    "minimalloc",
+    "mtrace",
+    "malloc_lab",
+    "valgrind",
+    "bfc_log",
+    "paddle_buddy_log",
+    "paddle_auto_growth_log",
+    "paddle_stats_log",
+)
+"""In the order in which they are tried. Logs come last, since they may be searched at length."""
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _format_of(source: Source) -> ModuleType:
+    for name in FORMATS:
+        if not importlib.util.find_spec(f"{__name__}.{name}"):  # TEMPORARY
+            continue
+        if _module(name).matches(source):
+            return _module(name)
+    if not source.head_text.strip():
+        raise source.error("the file is empty")
+    raise source.error("it is not a trace in any known format")
+
+
+def _is_snapshot(data: Any) -> bool:
+    if isinstance(data, Mapping):
+        return "segments" in data or "device_traces" in data
+    return isinstance(data, list) and all(isinstance(s, Mapping) and "blocks" in s for s in data)
+
+
+def read_trace(source: Any, device: int | str | None = None) -> Trace:
+    """The trace in a path, an open file, a table or a loaded PyTorch snapshot.
+
+    The format is told by content, and nothing in a file is run. `device` (`1`, `"cuda:1"`,
+    `"cpu"`) chooses among several. Raises `FileError` if the file cannot be opened, and
+    `TraceError`, naming the place, if it is not a valid trace. What had to be repaired or dropped
+    is in `origin.repairs`.
+    """
+    if isinstance(source, Trace):
+        return source
+    if _is_snapshot(source):
+        return _module("torch_snapshot").from_object(source, "snapshot", device)
+    if not isinstance(source, str | os.PathLike) and _module("table").is_table(source):
+        return _module("table").read(source)
+    with Source(source) as opened:
+        try:
+            return _format_of(opened).read(opened, device)
+        except MemoryError:
+            raise TraceError(f"{opened.name}: there is not enough memory to read it") from None
+
+
+def stream_trace(path: str | os.PathLike[str]) -> Stream:
+    """A Parquet or CSV file as a stream, whose memory follows live blocks and not events.
+
+    It can be replayed again, and pickled for a worker that sees the same file.
+    """
+    return _module("streaming").FileStream(path, _format_of)
+
+
+def write_trace(trace: Trace | Stream, path: str | os.PathLike[str]) -> None:
+    """Save as `.parquet`, `.csv` or `.csv.gz`, a chunk at a time.
+
+    The file appears whole or not at all: after an error, what was at `path` is still there.
+    """
+    _module("output").write(trace, path)
