@@ -1,0 +1,1 @@
+"""Planned memory: planners, tensor pools and swap."""

@@ -1,0 +1,79 @@
+"""Turns what a user gives into three checked columns: lower, upper and size."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+from jitalloc.errors import ArgumentError
+from jitalloc.traces.trace import Stream, Trace
+from jitalloc.units import MAX_SIZE, parse_size
+
+Buffers = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def read_buffers(lower: Any, upper: Any, size: Any) -> Buffers:
+    """The int64 columns of a trace or of three sequences. An error names the first bad buffer."""
+    if isinstance(lower, Trace | Stream):
+        if upper is not None or size is not None:
+            raise ArgumentError("a trace holds its own lifetimes and sizes: give no upper or size")
+        return _allocations(lower.load() if isinstance(lower, Stream) else lower)
+    if upper is None or size is None:
+        raise ArgumentError("plan needs a trace, or three sequences: lower, upper and size")
+    lower, upper, size = _flat("lower", lower), _flat("upper", upper), _flat("size", size)
+    if not len(lower) == len(upper) == len(size):
+        raise ArgumentError(
+            "the columns differ in length: "
+            f"lower has {len(lower)}, upper has {len(upper)}, size has {len(size)}"
+        )
+    lower, upper = _times("lower", lower), _times("upper", upper)
+    if (lower >= upper).any():
+        row = int(np.argmax(lower >= upper))
+        raise ArgumentError(
+            f"buffer {row}: the lifetime [{lower[row]}, {upper[row]}) is empty; "
+            "upper must be more than lower"
+        )
+    return lower, upper, _sizes(size)
+
+
+def _allocations(trace: Trace) -> Buffers:
+    """Each allocation lives from its own event to that of its free, or to the end."""
+    events = np.flatnonzero((trace.op == OP_ALLOC) | (trace.op == OP_FREE))
+    events = events[np.argsort(trace.id[events], kind="stable")]
+    frees = np.flatnonzero(trace.op[events] == OP_FREE)
+    upper = np.full(len(trace), len(trace), np.int64)
+    upper[events[frees - 1]] = events[frees]
+    lower = np.flatnonzero(trace.op == OP_ALLOC)
+    return lower, upper[lower], trace.size[lower]
+
+
+def _flat(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind not in "iu" and isinstance(values, list | tuple):
+            array = np.asarray(values, dtype=object)  # a common type would round large integers
+    except ValueError:
+        array = np.empty(())
+    if array.ndim != 1:
+        raise ArgumentError(f"{name} must be a flat sequence, one value a buffer")
+    return array
+
+
+def _times(name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "iu" or values.max(initial=0).item() >= 2**63:
+        for row, time in enumerate(values.tolist()):
+            real = isinstance(time, numbers.Real) and not isinstance(time, bool)
+            if not (real and -(2**63) <= time < 2**63 and time == int(time)):
+                raise ArgumentError(
+                    f"buffer {row}: {name} must be a whole number from -2**63 to 2**63 - 1, "
+                    f"not {time!r}"
+                )
+    return values.astype(np.int64)
+
+
+def _sizes(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind in "iu" and ((values >= 0) & (values <= np.int64(MAX_SIZE))).all():
+        return values.astype(np.int64)
+    sizes = [parse_size(size, f"buffer {row}: size") for row, size in enumerate(values.tolist())]
+    return np.array(sizes, np.int64)
