@@ -1,0 +1,60 @@
+"""Chooses one device of a file that holds several."""
+
+import numbers
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jitalloc.errors import ArgumentError, TraceError
+
+CPU = "cpu"
+_LISTED = 16
+
+
+class Activity(NamedTuple):
+    """What a file holds for one device."""
+
+    failed: bool
+    events: int
+    reserved: int = 0
+
+
+def device_name(device: object) -> str:
+    """`"cpu"`, `"cuda:N"` or the like, from an index, from text or from a `torch.device`."""
+    if isinstance(device, numbers.Integral) and not isinstance(device, bool):
+        return f"cuda:{device}"
+    text = str(device).strip().lower()
+    if re.fullmatch(r"cpu(:0)?", text):
+        return CPU
+    if match := re.fullmatch(r"(?:(?:cuda|gpu):)?(\d{1,9})|cuda|gpu", text):
+        return f"cuda:{int(match[1] or 0)}"
+    if isinstance(device, str) or ":" in text:
+        return text
+    raise ArgumentError(f"device must be an index or text such as 'cuda:1' or 'cpu', not {text}")
+
+
+def choose_device(
+    source: str, present: Mapping[str, Activity], wanted: object
+) -> tuple[str, tuple[str, ...]]:
+    """The device to read, and a note if the choice was ours.
+
+    With none wanted, it is one that ran out of memory, or else the busiest, a GPU before the CPU.
+    Raises `TraceError`, listing the devices present, if the wanted one is not among them.
+    """
+    if wanted is not None:
+        name = device_name(wanted)
+        if name not in present:
+            raise TraceError(f"{source}: there is no device {name}; it has {_listed([*present])}")
+        return name, ()
+    name = max(present, key=lambda key: (present[key].failed, key != CPU, present[key]))
+    others = [other for other in present if other != name]
+    if not others:
+        return name, ()
+    why = "the busiest GPU" if CPU in others else "the busiest device"
+    why = "which ran out of memory" if present[name].failed else why
+    return name, (f"This is {name}, {why}. The file also has {_listed(others)}: choose by device.",)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more

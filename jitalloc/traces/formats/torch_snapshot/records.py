@@ -1,0 +1,80 @@
+"""Takes checked columns from a list of dictionaries that anyone may have written."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from jitalloc.errors import TraceError
+from jitalloc.units import MAX_SIZE, format_size
+
+MAX_ADDRESS = 2**62
+"""Addresses lie within this of 0, as signed numbers, so that adding a size cannot overflow."""
+
+
+class Records:
+    """Dictionaries of one kind. Each method raises `TraceError` at the first bad value."""
+
+    def __init__(self, rows: Sequence[Any], place: Callable[[int], str]) -> None:
+        self.rows, self.place = rows, place
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def some(self, rows: np.ndarray) -> "Records":
+        """Those rows, which errors still name by their first place."""
+        return Records([self.rows[row] for row in rows.tolist()], lambda i: self.place(rows[i]))
+
+    def error(self, row: int, problem: str) -> TraceError:
+        return TraceError(f"{self.place(int(row))}: {problem}")
+
+    def refuse(self, bad: Any, problem: str) -> None:
+        if np.any(bad):
+            raise self.error(int(np.argmax(bad)), problem)
+
+    def values(self, key: str, default: Any = None) -> list[Any]:
+        try:
+            return list(map(dict.get, self.rows, repeat(key), repeat(default)))
+        except TypeError:
+            row = next(i for i, row in enumerate(self.rows) if not isinstance(row, dict))
+            raise self.error(row, "it is not a dictionary") from None
+
+    def integers(self, key: str, default: int | None = None) -> np.ndarray:
+        """A column that is required unless it has a default. Unsigned values keep their bits."""
+        values = self.values(key, default)
+        try:
+            return np.frombuffer(array("q", values), np.int64)
+        except (TypeError, OverflowError):
+            wholes = [_whole(default if value is None else value) for value in values]
+        if None in wholes:
+            row = wholes.index(None)
+            problem = "is missing" if values[row] is None else "is not a whole number of 64 bits"
+            raise self.error(row, f"{key} {problem}")
+        return np.array(wholes, np.uint64).view(np.int64)
+
+    def sizes(self, key: str, default: int | None = None) -> np.ndarray:
+        sizes = self.integers(key, default)
+        limit = format_size(MAX_SIZE)
+        self.refuse((sizes < 0) | (sizes > MAX_SIZE), f"{key} is not from 0 to {limit}")
+        return sizes
+
+    def addresses(self, key: str, default: int | None = None) -> np.ndarray:
+        addresses = self.integers(key, default)
+        self.refuse((addresses < -MAX_ADDRESS) | (addresses > MAX_ADDRESS), f"{key} is no address")
+        return addresses
+
+    def codes(self, key: str, known: dict[str, int], other: int) -> np.ndarray:
+        """A column of text as numbers."""
+        values = self.values(key)
+        if set(map(type, values)) - {str}:
+            self.refuse([not isinstance(value, str) for value in values], f"{key} is not text")
+        return np.frombuffer(bytearray(map(known.get, values, repeat(other))), np.uint8)
+
+
+def _whole(value: Any) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    fits = isinstance(value, int | np.integer) and -(2**63) <= value < 2**64
+    return int(value) % 2**64 if fits else None

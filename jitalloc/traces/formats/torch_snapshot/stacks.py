@@ -1,0 +1,70 @@
+"""Numbers the call stacks of a snapshot, each distinct one once."""
+
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+
+from jitalloc.errors import TraceError
+from jitalloc.traces.origin import Frame, Stack
+
+_FIELDS = itemgetter(*Frame._fields)
+_NO_FRAME = {"filename": "??", "line": 0, "name": "??"}
+
+
+class StackTable:
+    """The stacks met so far. The snapshot must outlive it, since it knows lists by identity."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self.stacks: list[Stack] = [()]
+        self._by_fields: dict[tuple[Any, ...], int] = {(): 0}
+        self._by_key: dict[object, int] = {}
+        self._by_list: dict[int, int] = {}
+        self._frames: dict[tuple[Any, ...], Frame] = {}
+
+    def number(self, frames: Any) -> int:
+        """The number of a `frames` value: a list, undecoded JSON or None."""
+        number = self._by_list.get(id(frames))
+        if number is None:
+            # A pickle shares equal frames, so their identities tell a stack without reading them.
+            if isinstance(frames, list | tuple):
+                key: object = tuple(map(id, frames))
+            else:
+                key = bytes(frames) if isinstance(frames, msgspec.Raw) else id(frames)
+            number = self._by_key.get(key)
+            if number is None:
+                number = self._by_key[key] = self._add(self._fields(frames))
+            self._by_list[id(frames)] = number
+        return number
+
+    def _add(self, fields: tuple[Any, ...]) -> int:
+        number = self._by_fields.setdefault(fields, len(self.stacks))
+        if number == len(self.stacks):
+            for file, line, name in set(fields).difference(self._frames):
+                known_line = line if isinstance(line, int) and 0 <= line < 2**31 else 0
+                self._frames[file, line, name] = Frame(_text(file), known_line, _text(name))
+            self.stacks.append(tuple(map(self._frames.__getitem__, fields)))
+        return number
+
+    def _fields(self, frames: Any) -> tuple[Any, ...]:
+        try:
+            if isinstance(frames, msgspec.Raw):
+                frames = msgspec.json.decode(frames)
+            try:
+                fields = tuple(map(_FIELDS, frames or ()))
+            except KeyError:
+                fields = tuple(
+                    tuple(frame.get(*field) for field in _NO_FRAME.items()) for frame in frames
+                )
+            if set(map(type, chain.from_iterable(fields))) <= {str, int, type(None)}:
+                return fields
+        except (TypeError, AttributeError, ValueError, RecursionError, msgspec.DecodeError):
+            pass
+        raise TraceError(f"{self._source}: frames must be a list of filename, line and name")
+
+
+def _text(value: object) -> str:
+    """Text that can be written anywhere, as a pickle's lone surrogates cannot."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else "??"
