@@ -1,5 +1,6 @@
 """A run of events, checked and linked so that the replay loop can trust it."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,27 +68,56 @@ class Chunk:
         return self["stream"]
 
 
+class _TextIds:
+    """Numbers the ids of a trace from the first chunk in which one is text."""
+
+    def __init__(self, live: np.ndarray) -> None:
+        self._numbers: dict[int | str, int] = {number: number for number in live.tolist()}
+        self._unused = itertools.filterfalse(set(self._numbers).__contains__, itertools.count())
+        self._kept = len(live)
+
+    def number(self, ids: np.ndarray, slots: SlotMap) -> np.ndarray:
+        if len(self._numbers) > 2 * self._kept:  # memory must follow live blocks
+            live = set(slots.live().tolist())
+            self._numbers = {key: n for key, n in self._numbers.items() if n in live}
+            self._kept = len(live)
+        keys = ids.tolist()
+        new = [key for key in dict.fromkeys(keys) if key not in self._numbers]
+        self._numbers.update(zip(new, self._unused, strict=False))
+        return np.fromiter(map(self._numbers.__getitem__, keys), np.int64, len(keys))
+
+    def name(self, number: int) -> str:
+        return next(repr(key) for key, known in self._numbers.items() if known == number)
+
+
 class Linker:
     """Makes the chunks of one trace, in order, pairing each free with its allocation."""
 
     def __init__(self, places: Places) -> None:
         self._places = places
         self._slots = SlotMap()
-        self._text_ids: dict[Any, int] = {}
+        self._text_ids: _TextIds | None = None
         self._lanes = {(0, 0): 0}
         self._events = 0
 
-    def link(self, given: Mapping[str, Any]) -> Chunk:
-        """The next chunk. Raises `TraceError` at the first event that cannot be right."""
-        return self.link_dropping(given, drop=False)[0]
+    def link(self, given: Mapping[str, Any], places: Places | None = None) -> Chunk:
+        """The next chunk. Raises `TraceError` at the first event that cannot be right.
+
+        `places`, if given, names this chunk's events, counted from its own first.
+        """
+        return self.link_dropping(given, False, places)[0]
 
     def link_dropping(
-        self, given: Mapping[str, Any], drop: bool = True
+        self, given: Mapping[str, Any], drop: bool = True, places: Places | None = None
     ) -> tuple[Chunk, np.ndarray]:
         """The next chunk without the frees of ids that it never saw, and where those stood."""
         first, of_event = self._events, self._places.of_event
-        places = replace(self._places, of_event=lambda event: of_event(first + event))
-        columns = clean_columns(given, places, self._text_ids)
+        places = places or replace(self._places, of_event=lambda event: of_event(first + event))
+        columns = clean_columns(given, places)
+        if self._text_ids is None and columns["id"].dtype == object:
+            self._text_ids = _TextIds(self._slots.live())
+        if self._text_ids:
+            columns["id"] = self._text_ids.number(columns["id"], self._slots)
         op, ids = columns["op"], columns["id"]
         self._events += len(op)
 
@@ -106,7 +136,7 @@ class Linker:
 
     def _unpaired(self, op: np.ndarray, ids: np.ndarray, event: int, places: Places) -> TraceError:
         key = int(ids[event])
-        name = repr(list(self._text_ids)[key]) if self._text_ids else places.of_id(key)
+        name = self._text_ids.name(key) if self._text_ids else places.of_id(key)
         earlier = np.flatnonzero((ids[:event] == key) & (op[:event] == op[event]))
         first = f" (first on {places.of_event(int(earlier[-1]))})" if len(earlier) else ""
         if op[event] == OP_ALLOC:

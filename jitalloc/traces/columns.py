@@ -1,5 +1,6 @@
 """Turns sequences and arrays into a trace's columns, refusing values that cannot be right."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,11 @@ OP_WORDS = {
     **dict.fromkeys(("free", "dealloc", "deallocate", "delete", "f"), OP_FREE),
     **dict.fromkeys(("release", "empty_cache"), OP_RELEASE),
 }
+NO_OP = len(OP_NAMES)
+
+_NUMBER = re.compile(r"([+-]?)(?:0x([0-9a-f]{1,32})|(\d{1,40})(?:[.,]0{1,2}|\.0{4,})?)", re.I)
+_BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"}
+_LONGEST_PROBLEM = 240
 
 
 @dataclass(frozen=True)
@@ -37,13 +43,14 @@ class Places:
     of_id: Callable[[int], str] = str
 
     def error(self, event: int, problem: str) -> TraceError:
+        if len(problem) > _LONGEST_PROBLEM:
+            problem = f"{problem[: _LONGEST_PROBLEM // 2]}...{problem[-_LONGEST_PROBLEM // 2 :]}"
+        problem = " ".join(problem.splitlines())
         return TraceError(f"{self.source}, {self.of_event(int(event))}: {problem}")
 
 
-def clean_columns(
-    given: Mapping[str, Any], places: Places, text_ids: dict[Any, int]
-) -> dict[str, np.ndarray]:
-    """Checked copies of the columns. Ids that are not numbers are numbered in `text_ids`."""
+def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndarray]:
+    """Checked copies of the columns. If any id is text, the ids are objects: ints and strings."""
     arrays = {
         name: _array(name, given[name], places)
         for name in ("op", "id", "size", *OPTIONAL)
@@ -56,14 +63,16 @@ def clean_columns(
         lengths = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
         raise TraceError(f"{places.source}: the columns differ in length: {lengths}")
 
-    op = _ops(arrays.pop("op"), places)
+    op = op_codes(arrays.pop("op"), places)
     columns = {
         "op": op,
-        "id": _ids(arrays.pop("id"), op, places, text_ids),
+        "id": _ids(arrays.pop("id"), op, places),
         "size": _sizes(arrays.pop("size"), op, places),
     }
     for name, array in arrays.items():
-        column = _integers(name, array, places)
+        if array.dtype.kind in "iu" and not (array != OPTIONAL[name]).any():
+            continue
+        column = integers(name, array, places, OPTIONAL[name])
         if name in ("pool", "stack"):
             _refuse(column < 0, column, f"{name} {{}} is negative", places)
         if (column != OPTIONAL[name]).any():
@@ -73,8 +82,10 @@ def clean_columns(
 
 def _array(name: str, values: Any, places: Places) -> np.ndarray:
     try:
-        array = np.asarray(values)
-        if array.dtype.kind == "f" and isinstance(values, list | tuple):
+        listed = isinstance(values, list | tuple)
+        text = listed and any(isinstance(value, str) for value in values[:1])
+        array = np.asarray(values, dtype=object if text else None)
+        if listed and array.dtype.kind in "fU":
             array = np.asarray(values, dtype=object)  # large integers must not pass through floats
     except ValueError:
         array = np.empty(())
@@ -89,50 +100,94 @@ def _refuse(bad: np.ndarray, values: np.ndarray, problem: str, places: Places) -
         raise places.error(event, problem.format(repr(values[event : event + 1].tolist()[0])))
 
 
-def _ops(values: np.ndarray, places: Places) -> np.ndarray:
-    unknown = len(OP_NAMES)
+def op_code(word: Any) -> int:
+    """The code of an op's name or number; `NO_OP` if it is neither."""
+    if isinstance(word, bytes):
+        word = word.decode(errors="replace")
+    if isinstance(word, str):
+        return OP_WORDS.get(word.strip().lower(), NO_OP)
+    return word if type(word) is int and 0 <= word < NO_OP else NO_OP
+
+
+def op_codes(values: np.ndarray, places: Places) -> np.ndarray:
+    """The `op` column, from names or codes."""
     if values.dtype.kind in "iu":
         codes = values
     else:
-        words = values.astype(str).tolist()
-        known = {word: OP_WORDS.get(word.strip().lower(), unknown) for word in set(words)}
-        codes = np.fromiter(map(known.__getitem__, words), np.uint8, len(words))
+        words = values.tolist()
+        try:
+            code = {word: op_code(word) for word in set(words)}.__getitem__
+        except TypeError:
+            code = op_code  # type: ignore[assignment]
+        codes = np.fromiter(map(code, words), np.uint8, len(words))
     problem = "unknown op {}; the ops are alloc, free and release"
-    _refuse((codes < 0) | (codes >= unknown), values, problem, places)
+    _refuse((codes < 0) | (codes >= NO_OP), values, problem, places)
     return codes.astype(np.uint8)
 
 
-def _is_whole(value: Any) -> bool:
-    whole = isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
-    return whole and -(2**63) <= value < 2**64
+def whole_number(value: Any) -> int | None:
+    """The value of a whole number or of its decimal or hexadecimal text, as 64 signed bits.
+
+    Handles and addresses from 2**63 up keep their bits. None if there is no such value.
+    """
+    if isinstance(value, str):
+        match = _NUMBER.fullmatch(value.strip())
+        if not match:
+            return None
+        value = int(match[1] + match[3]) if match[3] else int(match[1] + match[2], 16)
+    elif isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    if not isinstance(value, int | np.integer) or not -(2**63) <= int(value) < 2**64:
+        return None
+    return int(value) - 2**64 if int(value) >= 2**63 else int(value)
 
 
-def _integers(name: str, values: np.ndarray, places: Places) -> np.ndarray:
-    """Whole numbers as int64. Handles and addresses from 2**63 up keep their bits."""
-    if values.dtype.kind in "iu":
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip().lower() in _BLANKS
+    return value is None or (isinstance(value, float) and np.isnan(value))
+
+
+def _whole_floats(values: np.ndarray) -> bool:
+    if values.dtype.kind != "f":
+        return False
+    return bool(((np.abs(values) <= 2.0**53) & (values == np.trunc(values))).all())
+
+
+def integers(name: str, values: np.ndarray, places: Places, blank: int | None = None) -> np.ndarray:
+    """Whole numbers as int64, with `blank`, if given, where a value is missing."""
+    if values.dtype.kind in "iu" or _whole_floats(values):
         return values.astype(np.int64)
-    items = values.tolist()
-    bad = np.array([not _is_whole(item) for item in items], bool)
-    _refuse(bad, values, f"{name} {{}} is not a whole number of 64 bits", places)
-    return np.array([int(item) % 2**64 for item in items], np.uint64).view(np.int64)
+    numbers = [blank if _is_blank(item) else whole_number(item) for item in values.tolist()]
+    if None in numbers:
+        bad = np.arange(len(values)) == numbers.index(None)
+        _refuse(bad, values, f"{name} {{}} is not a whole number of 64 bits", places)
+    return np.array(numbers, np.int64)
 
 
-def _ids(
-    values: np.ndarray, op: np.ndarray, places: Places, text_ids: dict[Any, int]
-) -> np.ndarray:
-    if values.dtype.kind in "iu" and not text_ids:
+def _id(value: Any) -> int | str | None:
+    number = whole_number(value)
+    return (value.strip() or None) if number is None and isinstance(value, str) else number
+
+
+def _ids(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
+    if values.dtype.kind in "iu" or _whole_floats(values):
         return values.astype(np.int64)
-    values = np.where(op == OP_RELEASE, 0, values.astype(object))
-    items = values.tolist()
-    if not text_ids and not any(isinstance(item, str) for item in items):
-        return _integers("id", values, places)
-    bad = np.array([not (isinstance(item, str) or _is_whole(item)) for item in items], bool)
-    _refuse(bad, values, "id {} is neither a whole number nor text", places)
-    return np.array([text_ids.setdefault(item, len(text_ids)) for item in items], np.int64)
+    items = zip(values.tolist(), (op == OP_RELEASE).tolist(), strict=True)
+    ids = [(whole_number(item) or 0) if release else _id(item) for item, release in items]
+    if None in ids:
+        event = ids.index(None)
+        if _is_blank(values[event]):
+            raise places.error(event, "the id is missing")
+        problem = "id {} is neither a whole number of 64 bits nor text"
+        _refuse(np.arange(len(ids)) == event, values, problem, places)
+    return np.array(ids, object if str in set(map(type, ids)) else np.int64)
 
 
 def _sizes(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
     """Only an allocation has a size; every other event gets 0."""
+    if values.dtype.kind == "f" and _whole_floats(values[op == OP_ALLOC]):
+        values = np.where(op == OP_ALLOC, values, 0).astype(np.int64)
     if values.dtype.kind in "iu":
         sizes = values * (op == OP_ALLOC)
         if len(sizes) and not 0 <= int(sizes.min()) <= int(sizes.max()) <= MAX_SIZE:
@@ -142,9 +197,24 @@ def _sizes(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
         return sizes.astype(np.int64, copy=False)
     sizes = np.zeros(len(values), np.int64)
     events = np.flatnonzero(op == OP_ALLOC)
+    known: dict[str, int] = {}
     for event, value in zip(events.tolist(), values[events].tolist(), strict=True):
-        try:
-            sizes[event] = parse_size(value)
-        except ArgumentError as error:
-            raise places.error(event, str(error)) from None
+        if not isinstance(value, str):
+            sizes[event] = _size(value, event, places)
+        elif value in known:
+            sizes[event] = known[value]
+        else:
+            sizes[event] = known[value] = _size(value, event, places)
     return sizes
+
+
+def _size(value: Any, event: int, places: Places) -> int:
+    if _is_blank(value):
+        raise places.error(event, "the size of this allocation is missing")
+    number = whole_number(value) if isinstance(value, str) else None
+    if number is not None and 0 <= number <= MAX_SIZE:
+        return number
+    try:
+        return parse_size(value)
+    except ArgumentError as error:
+        raise places.error(event, str(error)) from None

@@ -12,7 +12,7 @@ NO_SLOT = 0
 """The slot of a release, and of a free whose id is not live."""
 
 _TAKEN, _SPARE = range(2)
-_GOLDEN = -0x61C8864680B583EB
+_GOLDEN, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
 class SlotMap:
@@ -27,6 +27,10 @@ class SlotMap:
     def slots(self) -> int:
         """One more than the highest slot given so far."""
         return int(self._counts[_TAKEN]) + 1
+
+    def live(self) -> np.ndarray:
+        """The ids that are live, in no order."""
+        return self._cells[self._cells[:, 1] != NO_SLOT, 0]
 
     def assign(self, op: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The slot of each event, stopping short at an allocation whose id is live."""
@@ -43,8 +47,8 @@ class SlotMap:
 
 @inlined
 def _home(key: int, mask: int) -> int:
-    mixed = key * _GOLDEN
-    return ((mixed ^ (mixed >> 32)) * _GOLDEN >> 32) & mask
+    mixed = np.uint64(key) * _GOLDEN
+    return np.int64((mixed ^ (mixed >> _HALF)) * _GOLDEN >> _HALF) & mask  # type: ignore[return-value]
 
 
 @inlined

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError, TraceError
 from jitalloc.traces.chunk import Chunk, Linker
-from jitalloc.traces.columns import OPTIONAL, Places
+from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Frame, Origin
 
 STRAY_FREES = "dropped frees of blocks that the trace never saw allocated"
@@ -51,9 +51,7 @@ class Trace(Chunk):
         self._fill(Linker(Places()).link(columns), Origin(stacks=frames))
 
     def _fill(self, chunk: Chunk, origin: Origin) -> "Trace":
-        if "stack" in chunk.columns and chunk["stack"].max(initial=0) >= len(origin.stacks):
-            event = int(np.argmax(chunk["stack"] >= len(origin.stacks)))
-            raise Places(origin.source).error(event, f"there is no stack {chunk['stack'][event]}")
+        check_stacks(chunk, origin)
         vars(self).update(vars(chunk), origin=origin)
         return self
 
@@ -123,6 +121,14 @@ class Stream:
         _write(self, path)
 
 
+def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
+    """Refuse a chunk, whose first event is `first`, if it points to stacks that do not exist."""
+    if "stack" in chunk.columns and chunk["stack"].max(initial=0) >= len(origin.stacks):
+        event = int(np.argmax(chunk["stack"] >= len(origin.stacks)))
+        problem = f"there is no stack {chunk['stack'][event]}"
+        raise Places(origin.source).error(first + event, problem)
+
+
 def _write(trace: Trace | Stream, path: str | os.PathLike[str]) -> None:
     from jitalloc.traces.formats import write_trace  # the formats are built on this module
 
@@ -132,10 +138,11 @@ def _write(trace: Trace | Stream, path: str | os.PathLike[str]) -> None:
 def _columns_of(table: Any) -> dict[str, Any]:
     if isinstance(table, Mapping):
         return dict(table)
-    names = getattr(table, "column_names", None) or getattr(table, "columns", None)
-    if names is None:
+    from jitalloc.traces.formats.table import columns_of, is_table
+
+    if not is_table(table):
         raise TraceError(f"a chunk must be a table of columns, not a {type(table).__name__}")
-    return {name: table[name] for name in ("op", "id", "size", *OPTIONAL) if name in list(names)}
+    return columns_of(table, "stream")
 
 
 def assemble(columns: Mapping[str, Any], origin: Origin, places: Places | None = None) -> Trace:

@@ -1,7 +1,7 @@
 """Reads a trace in any format, told by its content, and writes Parquet and CSV.
 
 A format is a module here with `matches(source)` and `read(source, device)`, and a line in
-`FORMATS`. One that can be read a batch at a time also has `stream(source)` and `batches(source)`.
+`FORMATS`. One that can be read a batch at a time also has `describe(source)` and `batches(source)`.
 """
 
 import importlib
@@ -46,6 +46,7 @@ def _format_of(source: Source) -> ModuleType:
             return _module(name)
     if not source.head_text.strip():
         raise source.error("the file is empty")
+    _module("csv").explain_mismatch(source)
     raise source.error("it is not a trace in any known format")
 
 
@@ -65,6 +66,8 @@ def read_trace(source: Any, device: int | str | None = None) -> Trace:
     """
     if isinstance(source, Trace):
         return source
+    if isinstance(source, Stream):
+        return source.load()
     if _is_snapshot(source):
         return _module("torch_snapshot").from_object(source, "snapshot", device)
     if not isinstance(source, str | os.PathLike) and _module("table").is_table(source):

@@ -1,0 +1,101 @@
+"""Moves a trace's columns between Arrow and NumPy, with no Python for each event."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jitalloc.engine.ops import OP_ALLOC, OP_NAMES, OP_RELEASE
+from jitalloc.traces.columns import NO_OP, OPTIONAL, op_code
+
+OP_TYPE = pa.dictionary(pa.int8(), pa.string())
+_OP_NAMES = pa.StringArray.from_buffers(  # `pa.array` would import pandas
+    len(OP_NAMES),
+    pa.py_buffer(np.cumsum([0, *map(len, OP_NAMES)], dtype=np.int32)),
+    pa.py_buffer("".join(OP_NAMES).encode()),
+)
+
+
+def numpy_columns(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Integer arrays where the values allow it; otherwise objects, for `assemble` to judge."""
+    op = _ops(columns["op"])
+    result = {"op": op}
+    for name, column in columns.items():
+        if name != "op":
+            result[name] = _values(name, column, op)
+    return result
+
+
+def _objects(column: Any) -> np.ndarray:
+    if pa.types.is_dictionary(column.type) and not column.null_count and len(column):
+        return np.concatenate([_objects(p.dictionary)[_numbers(p.indices)] for p in _parts(column)])
+    if pa.types.is_decimal(column.type) or pa.types.is_temporal(column.type):
+        column = column.cast(pa.string())
+    return np.fromiter(column.to_pylist(), object, len(column))
+
+
+def _parts(column: Any) -> list[Any]:
+    return column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+
+
+def _numbers(column: Any) -> np.ndarray:
+    """A column of numbers without nulls. Unlike `to_numpy`, this never imports pandas."""
+    kind = "f" if pa.types.is_floating(column.type) else str(column.type)[0]
+    dtype = np.dtype(f"{kind}{column.type.byte_width}")
+    arrays = [
+        np.frombuffer(part.buffers()[1], dtype, len(part), part.offset * dtype.itemsize)
+        for part in _parts(column)
+        if len(part)
+    ]
+    return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, dtype), *arrays])
+
+
+def _ops(column: Any) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return column
+    if column.null_count or not len(column):
+        return _objects(column)
+    if pa.types.is_integer(column.type):
+        return _numbers(column)
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        column = column.dictionary_encode()
+    if not pa.types.is_dictionary(column.type):
+        return _objects(column)
+    codes = []
+    for part in _parts(column):
+        known = np.array([op_code(word) for word in part.dictionary.to_pylist()], np.uint8)
+        codes.append(known.take(_numbers(part.indices)))
+    op = np.concatenate(codes)
+    return _objects(column) if op.max() == NO_OP else op
+
+
+def _values(name: str, column: Any, op: np.ndarray) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return column
+    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        return _objects(column)
+    if not column.null_count:
+        return _numbers(column)
+    missing = _numbers(column.is_null().cast(pa.uint8())).view(bool)
+    if name not in OPTIONAL:
+        needed = op == OP_ALLOC if name == "size" else op != OP_RELEASE
+        if op.dtype == object or (missing & needed).any():
+            return _objects(column)
+    numbers = _numbers(column)
+    numbers = numbers.astype(
+        np.int64 if name in OPTIONAL and numbers.dtype.kind == "u" else numbers.dtype
+    )
+    numbers[missing] = OPTIONAL.get(name, 0)
+    return numbers
+
+
+def _array(values: np.ndarray) -> Any:
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+def arrow_table(columns: Mapping[str, np.ndarray], names: Sequence[str]) -> Any:
+    """The named columns as a table, with ops as text."""
+    op = pa.DictionaryArray.from_arrays(_array(columns["op"].view(np.int8)), _OP_NAMES)
+    return pa.table([op if name == "op" else _array(columns[name]) for name in names], names=names)
