@@ -14,6 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
 _LIBRARIES = ("builtins", "llvmlite", "math", "numba", "numpy")
 
@@ -95,6 +96,8 @@ def _constant(value: object) -> bytes:
     if isinstance(value, type):
         members = getattr(value, "__members__", None) or getattr(value, "_fields", None)
         return repr((value.__qualname__, members)).encode()
+    if isinstance(value, types.Type):
+        return str(value).encode()
     if isinstance(value, frozenset):
         return repr(sorted(map(repr, value))).encode()
     if isinstance(value, int | float | complex | str | bytes | np.generic | np.dtype | None):

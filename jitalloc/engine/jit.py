@@ -24,7 +24,7 @@ _LOCK = threading.RLock()
 
 def kernel(function: Function) -> Function:
     """Make a function callable from compiled code. It cannot create arrays."""
-    return register_jitable(**_OPTIONS)(function)
+    return register_jitable(**_OPTIONS, forceinline=False)(function)
 
 
 def inlined(function: Function) -> Function:

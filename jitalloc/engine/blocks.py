@@ -1,0 +1,188 @@
+"""Operations on blocks: Paddle's MemoryBlock, with rows for pointers. Each is O(1).
+
+A block's buddies are its neighbours in the segment, `heap.left[block]` and `heap.right[block]`.
+The left row survives every split and merge, so a segment keeps its first row for life.
+"""
+
+from jitalloc.engine.heap import FREE, HOLE, HUGE, INVALID, NONE, USED, Heap
+from jitalloc.engine.index import index, unindex
+from jitalloc.engine.jit import inlined, kernel, rarely
+from jitalloc.errors import ArgumentError, StateError
+
+
+@inlined
+def round_up(size: int, unit: int) -> int:
+    """The least multiple of `unit` that is at least `size`."""
+    if rarely(unit & (unit - 1) != 0):
+        return (size + unit - 1) // unit * unit
+    return (size + unit - 1) & -unit
+
+
+@inlined
+def pause(heap: Heap) -> None:
+    """Return to Python after the present event."""
+    heap.paused = True
+    heap.stop = 0
+
+
+@inlined
+def init_block(
+    heap: Heap, state: int, segment: int, address: int, size: int, left: int, right: int
+) -> int:
+    """Describe a block in an unused row, and return the row."""
+    block = heap.spare_block
+    if rarely(block == NONE):
+        block = heap.blocks
+        if block == heap.block_rows:
+            raise StateError("one event made more blocks than the table keeps spare rows for")
+        heap.blocks += 1
+        if heap.blocks >= heap.block_limit:
+            pause(heap)
+    heap.spare_block = heap.right[block]
+    heap.state[block] = state
+    heap.segment[block] = segment
+    heap.address[block] = address
+    heap.size[block] = size
+    heap.left[block] = left
+    heap.right[block] = right
+    return block
+
+
+@inlined
+def recycle(heap: Heap, block: int) -> None:
+    heap.state[block] = INVALID
+    heap.right[block] = heap.spare_block
+    heap.spare_block = block
+
+
+@inlined
+def is_free(heap: Heap, block: int) -> bool:
+    """Whether there is such a block and it is free."""
+    return heap.state[block] == FREE
+
+
+@inlined
+def is_whole(heap: Heap, block: int) -> bool:
+    """Whether the block covers its segment."""
+    return heap.left[block] | heap.right[block] == NONE
+
+
+@inlined
+def pool_of(heap: Heap, block: int) -> int:
+    return heap.segment_pool[heap.segment[block]]
+
+
+@inlined
+def offset_of(heap: Heap, block: int) -> int:
+    """Where a block, and so its metadata, starts in its segment."""
+    return heap.address[block] - heap.segment_address[heap.segment[block]]
+
+
+@inlined
+def data_offset(heap: Heap, block: int) -> int:
+    """Where the user's pointer lies in the segment: past the header, and aligned if asked."""
+    offset = offset_of(heap, block) + heap.header
+    if heap.alignment:
+        offset += -(heap.segment_base[heap.segment[block]] + offset) & (heap.alignment - 1)
+    return offset
+
+
+@inlined
+def split(heap: Heap, block: int, size: int, header: int = 0) -> int:
+    """Keep the first `size` bytes of a block that is not indexed, and return the rest.
+
+    The rest is a free block, not yet indexed. If it would have no more than `header` bytes there
+    is no split, and the result is NONE.
+    """
+    excess = heap.size[block] - size
+    if excess <= header:
+        if rarely(excess < 0):
+            raise ArgumentError("cannot split a block at more than its size")
+        return NONE
+    right = heap.right[block]
+    start = heap.address[block] + size
+    rest = init_block(heap, FREE, heap.segment[block], start, excess, block, right)
+    heap.left[right] = heap.right[block] = rest
+    heap.size[block] = size
+    return rest
+
+
+@inlined
+def absorb(heap: Heap, block: int, right: int) -> None:
+    """Join a block's right buddy to it, whatever their states."""
+    beyond = heap.right[right]
+    heap.size[block] += heap.size[right]
+    heap.right[block] = beyond
+    heap.left[beyond] = block
+    recycle(heap, right)
+
+
+@kernel
+def merge(heap: Heap, block: int, right: int) -> None:
+    """Join a block and its right buddy. Both must be free or both holes, and neither indexed."""
+    state = heap.state[block]
+    if state != heap.state[right] or (state != FREE and state != HOLE):
+        raise StateError("only free blocks can be merged")
+    if heap.right[block] != right:
+        raise StateError("a block can be merged only with its right buddy")
+    absorb(heap, block, right)
+
+
+@inlined
+def mark_free(heap: Heap, block: int) -> None:
+    """Mark a block in use as free."""
+    state = heap.state[block]
+    if rarely(state != USED and state != HUGE):
+        if state == FREE:
+            raise StateError("double free: the block is already free")
+        raise StateError("an invalid block cannot be freed")
+    heap.state[block] = FREE
+
+
+@inlined
+def coalesce(heap: Heap, block: int, state: int = FREE) -> int:
+    """Merge a block that is not indexed with its buddies of that state, and return the result."""
+    left, right = heap.left[block], heap.right[block]
+    if heap.state[right] == state:
+        unindex(heap, right)
+        absorb(heap, block, right)
+    if heap.state[left] == state:
+        unindex(heap, left)
+        absorb(heap, left, block)
+        return left
+    return block
+
+
+@inlined
+def touch(heap: Heap, segment: int) -> None:
+    """List a segment for the next release, which then need not visit the others."""
+    if rarely(not heap.segment_touched[segment]):
+        heap.segment_touched[segment] = True
+        heap.touched[heap.touched_count] = segment
+        heap.touched_count += 1
+
+
+@inlined
+def shelve(heap: Heap, block: int) -> None:
+    """Index a free block in the pool of its segment."""
+    segment = heap.segment[block]
+    touch(heap, segment)
+    index(heap, heap.segment_pool[segment], block)
+
+
+@inlined
+def take(heap: Heap, pool: int, block: int, size: int, header: int = 0) -> int:
+    """Hand out the first `size` bytes of an indexed block, as `split` would cut it."""
+    unindex(heap, block)
+    heap.state[block] = USED
+    rest = split(heap, block, size, header)
+    if rest != NONE:
+        index(heap, pool, rest)
+    return block
+
+
+@inlined
+def put_back(heap: Heap, block: int) -> None:
+    """Free a block, merge it with its free buddies and index the result."""
+    mark_free(heap, block)
+    shelve(heap, coalesce(heap, block))

@@ -1,0 +1,248 @@
+"""The heap's tables, column by column, and how they grow.
+
+Kernels cannot allocate. When a table runs low they pause the replay after the present event,
+and Python calls `make_room`. The margins below are what one event may still use.
+"""
+
+import numpy as np
+from numpy import int64, uint8, uint32
+
+from jitalloc.engine.struct import Column, Counter, Struct
+from jitalloc.errors import StateError
+from jitalloc.units import MiB
+
+NONE = 0
+"""No row. Row 0 of each table is never used, so following a missing link is harmless."""
+
+FREE, USED, HUGE, INVALID, HOLE = range(5)
+"""A block's state. The first four are Paddle's chunk types; a hole has no memory mapped."""
+STATE_NAMES = ("free", "used", "huge", "invalid", "hole")
+
+BIN_BITS = 12
+"""Each pool has 2**BIN_BITS bins of free blocks: 64 for each power of two."""
+
+NO_LIMIT = 1 << 60
+SEGMENT_ALIGNMENT = 2 * MiB
+ADDRESS_LIMIT = 1 << 62
+MAX_FAILURES = 100_000
+TIMELINE_POINTS = 4096
+SPARE_ROWS = 256
+_MAX_ROWS = 1 << 32
+
+
+class Heap(Struct):
+    """All of one allocator's metadata, as struct-of-arrays tables."""
+
+    # One row for each block.
+    size = Column("block", int64)
+    address = Column("block", int64)  # simulated; `segment_base` has the real ones
+    request = Column("block", int64)  # the bytes asked for, while the block is in use
+    state = Column("block", uint8)
+    segment = Column("block", uint32)
+    left = Column("block", uint32)
+    right = Column("block", uint32)  # also links the recycled rows
+    bin = Column("block", uint32)  # where the index files it; 0 if it is not in the index
+    lower = Column("block", uint32)
+    higher = Column("block", uint32)
+    parent = Column("block", uint32)
+    rank = Column("block", int64)  # orders the blocks of a ranked pool
+    tie = Column("block", int64, alias="address")  # the address column, unless `own_ties`
+
+    # One row for each segment.
+    segment_first = Column("segment", uint32)  # its leftmost block; NONE once it is given back
+    segment_pool = Column("segment", uint32)
+    segment_number = Column("segment", int64)  # from 0, in order of creation
+    segment_address = Column("segment", int64)
+    segment_base = Column("segment", int64)  # where the system put it
+    segment_index = Column("segment", int64)  # the system allocator's tag
+    segment_size = Column("segment", int64)  # the addresses that its blocks tile
+    segment_held = Column("segment", int64)  # the bytes that count as reserved
+    segment_expandable = Column("segment", uint8)
+    segment_stamp = Column("segment", int64)  # the policy's to use
+    segment_touched = Column("segment", uint8)  # whether it is listed in `touched`
+    touched = Column("segment", uint32)  # a list of the segments that may have memory to give back
+    spare_segments = Column("segment", uint32)  # a list of recycled rows
+
+    # The free-block index: a tree for each bin, under a two-level bitmap for each pool.
+    root = Column("bin", uint32)
+    bin_bits = Column("word", int64)
+    word_bits = Column("pool", int64)
+    ranked = Column("pool", uint8)
+
+    # One row for each pair of stream and private pool, and one for each slot of a trace.
+    lane_stream = Column("lane", int64)
+    lane_pool = Column("lane", int64)
+    lane_flags = Column("lane", int64)  # the policy's to use
+    block_of = Column("slot", uint32)
+    ticket = Column("slot", int64)  # step by step: the live handle, or the next spare slot
+
+    # The chunk being replayed, and where to record what happened to each of its events.
+    event_op = Column("event", uint8)
+    event_slot = Column("event", uint32)
+    event_size = Column("event", int64)
+    event_lane = Column("event", uint32)
+    record = Column("event", int64)
+
+    failures = Column("result", int64)
+    timeline = Column("result", int64)  # requested, allocated and reserved, for each point
+
+    blocks = Counter()  # rows ever used, row 0 included
+    block_limit = Counter()  # past this, pause
+    block_rows = Counter()
+    spare_block = Counter()
+    segments = Counter()
+    segment_rows = Counter()
+    spare_segment_count = Counter()
+    touched_count = Counter()
+    lanes = Counter()
+    lane_rows = Counter()
+    slots = Counter()
+    slot_rows = Counter()
+    spare_slot = Counter()
+    tickets = Counter()
+
+    settings = Counter()  # the address of the policy's record
+    replay = Counter()  # the address of the policy's compiled loop
+    header = Counter()  # the bytes from a block's start to the user's pointer
+    alignment = Counter()  # of the wrapping AlignedAllocator; 0 without one
+
+    capacity = Counter()
+    system = Counter()  # the address of a callback; 0 for the simulated system
+    follow_system = Counter()  # whether the system's addresses also order the blocks
+    next_address = Counter()
+    segments_made = Counter()
+
+    first_event = Counter()  # the index in the trace of the chunk's first event
+    event = Counter()
+    end = Counter()
+    stop = Counter()  # where the inner loop ends; pausing lowers it
+    lane_mask = Counter()  # 0 if the chunk has no lane column, else all ones
+    paused = Counter()
+    started = Counter()
+    recording = Counter()
+    pause_on_failure = Counter()
+
+    requested = Counter()
+    allocated = Counter()
+    reserved = Counter()
+    failure_count = Counter()
+    system_allocations = Counter()
+    system_frees = Counter()
+    retries = Counter()
+    point = Counter()
+    point_end = Counter()
+    stride = Counter()
+    high_reserved = Counter()
+
+    def __init__(
+        self,
+        capacity: int | None = None,
+        pools: int = 1,
+        pools_per_lane: int = 0,
+        own_ties: bool = False,
+        burst: int = 0,
+    ) -> None:
+        """`burst` is how many rows one event may add for each row that there is."""
+        super().__init__()
+        self.own_ties = own_ties
+        self.settings_record = np.zeros(0)  # what `settings` points to
+        self.system_callback: object = None  # what `system` points to
+        self._pools, self._pools_per_lane, self._burst = pools, pools_per_lane, burst
+        for name, field in self.fields.items():
+            if isinstance(field, Column):
+                setattr(self, name, np.zeros(1, field.dtype))
+        self.failures = np.empty(MAX_FAILURES, int64)
+        self.timeline = np.zeros(3 * TIMELINE_POINTS, int64)
+        self.state[NONE] = INVALID
+        self.capacity = NO_LIMIT if capacity is None else capacity
+        self.next_address = SEGMENT_ALIGNMENT
+        self.blocks = self.segments = self.lanes = self.slots = 1
+        self.stride = self.point_end = 1
+        self.make_room()
+
+    def make_room(self, blocks: int = 0, segments: int = 0, slots: int = 0, lanes: int = 0) -> None:
+        """Grow the tables so that they take this many more rows, and one more event."""
+        share = 1 + self._burst
+        self.block_rows = self._grow("block", (self.blocks + blocks + 1) * share + SPARE_ROWS)
+        self.block_limit = (self.block_rows - SPARE_ROWS) // share
+        self.segment_rows = self._grow("segment", self.segments + segments + 1 + SPARE_ROWS)
+        self.slot_rows = self._grow("slot", self.slots + slots)
+        self.lane_rows = self._grow("lane", self.lanes + lanes)
+        pools = self._grow("pool", self._pools + self._pools_per_lane * self.lane_rows)
+        self._grow("word", pools << (BIN_BITS - 6))
+        self._grow("bin", pools << BIN_BITS)
+        if self.next_address > ADDRESS_LIMIT:
+            self._renumber()
+        self.paused = 0
+
+    def _grow(self, table: str, rows: int) -> int:
+        names = _COLUMNS[table]
+        have = len(getattr(self, names[-1]))
+        if rows <= have:
+            return have
+        if rows > _MAX_ROWS:
+            raise StateError(f"the {table} table is at its limit of {_MAX_ROWS:,} rows")
+        rows = min(max(rows, 2 * have), _MAX_ROWS)
+        for name in names:
+            old = getattr(self, name)
+            if name == "tie" and not self.own_ties:
+                self.tie = self.address
+            elif len(old) < rows:
+                new = _zeros(rows, old.dtype, self.fields[name].word)
+                new[: len(old)] = old
+                setattr(self, name, new)
+        return rows
+
+    def _renumber(self) -> None:
+        """Addresses are never reused, so close the gaps between segments before they run out."""
+        live = np.flatnonzero(self.segment_first != NONE)
+        live = live[np.argsort(self.segment_address[live])]
+        spans = -(-self.segment_size[live] // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT
+        if spans.sum() > ADDRESS_LIMIT // 2:
+            raise StateError("the simulated address space is full of reservations")
+        shift = np.zeros(self.segment_rows, int64)
+        shift[live] = SEGMENT_ALIGNMENT + np.cumsum(spans) - spans - self.segment_address[live]
+        self.segment_address[:] += shift
+        if not self.system:
+            self.segment_base[:] += shift
+        self.address[:] += shift[self.segment]
+        holes = self.state == HOLE
+        self.rank[holes] = self.address[holes]
+        self.next_address = SEGMENT_ALIGNMENT + int(spans.sum())
+
+    def live_rows(self) -> np.ndarray:
+        """The rows of all blocks and holes, by segment number and then address."""
+        rows = np.flatnonzero(self.state[: self.blocks] != INVALID)
+        return rows[np.lexsort((self.address[rows], self.segment_number[self.segment[rows]]))]
+
+    def block_table(self) -> dict[str, np.ndarray]:
+        """A copy of the blocks and holes as columns, by segment number and then offset."""
+        rows = self.live_rows()
+        segments, state = self.segment[rows], self.state[rows]
+        return {
+            "segment": self.segment_number[segments],
+            "offset": self.address[rows] - self.segment_address[segments],
+            "size": self.size[rows],
+            "requested": self.request[rows] * np.isin(state, (USED, HUGE)),
+            "state": np.array(STATE_NAMES)[state],
+            "index": self.segment_index[segments],
+        }
+
+    def peaks(self) -> tuple[int, int, int]:
+        """The most bytes requested, allocated and reserved so far."""
+        requested, allocated, reserved = self.timeline.reshape(-1, 3).max(axis=0).tolist()
+        return requested, allocated, max(reserved, self.reserved)
+
+
+def _zeros(rows: int, dtype: np.dtype, stagger: int) -> np.ndarray:
+    """Large arrays all start alike within a page, so one row's cells would share a cache set."""
+    skip = stagger % 64 * 64 // dtype.itemsize
+    return np.zeros(rows + skip, dtype)[skip:]
+
+
+_COLUMNS: dict[str, list[str]] = {}
+for _name, _field in Heap.fields.items():
+    if isinstance(_field, Column):
+        _COLUMNS.setdefault(_field.table, []).append(_name)
+
+HEAP = Heap.numba_type

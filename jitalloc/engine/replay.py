@@ -1,0 +1,141 @@
+"""The replay loop, written once and compiled for each policy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from jitalloc.engine.blocks import data_offset, pause
+from jitalloc.engine.heap import HEAP, MAX_FAILURES, NONE, TIMELINE_POINTS, Heap
+from jitalloc.engine.jit import Entry, entry, kernel, out_of_line, rarely
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.engine.struct import pointer_as
+
+RECORD = ("segment", "offset", "block", "reserved", "address", "requested", "allocated")
+"""What `heap.record` gets for each event. The first three and `address` describe an allocation."""
+NOWHERE = -1
+
+_WIDTH = len(RECORD)
+
+# `loop_for` replaces these with a policy's own.
+_SETTINGS: Any = None
+_start: Any = None
+_allocate: Any = None
+_free: Any = None
+_release: Any = None
+
+
+def loop_for(
+    settings: np.dtype,
+    start: Callable[..., Any],
+    allocate: Callable[..., Any],
+    free: Callable[..., Any],
+    release: Callable[..., Any],
+) -> Entry:
+    """The loop with a policy's functions compiled in. It takes `heap._pointer`."""
+    return _replay.specialised(
+        _SETTINGS=numba.from_dtype(settings),
+        _start=start,
+        _allocate=allocate,
+        _free=free,
+        _release=release,
+    )
+
+
+@entry
+def _replay(pointer: int) -> int:
+    """Run the chunk from `heap.event` to `heap.end`, or until something pauses it."""
+    heap = pointer_as(pointer, HEAP)
+    settings = pointer_as(heap.settings, _SETTINGS)
+    if rarely(not heap.started):
+        heap.started = True
+        _start(heap, settings)
+    event = heap.event
+    while event < heap.end:
+        # The inner loop ends with each point of the timeline, and each event if recording.
+        heap.stop = (
+            event + 1 if heap.recording else min(heap.end, heap.point_end - heap.first_event)
+        )
+        requested = high_requested = heap.requested
+        allocated = high_allocated = heap.allocated
+        while event < heap.stop:
+            op, slot = heap.event_op[event], heap.event_slot[event]
+            if op == OP_FREE:
+                block = heap.block_of[slot]
+                if not rarely(block == NONE):
+                    heap.block_of[slot] = NONE
+                    requested -= heap.request[block]
+                    allocated -= heap.size[block]
+                    _free(heap, settings, block)
+            elif rarely(op == OP_RELEASE):
+                _release(heap, settings, heap.event_lane[event & heap.lane_mask])
+            else:
+                size = heap.event_size[event]
+                heap.event = event
+                if rarely(op != OP_ALLOC or size == 0):
+                    block = heap.block_of[slot]
+                else:
+                    lane = heap.event_lane[event & heap.lane_mask]
+                    block = np.int64(_allocate(heap, settings, size + heap.alignment, lane))
+                if not rarely(block == NONE):
+                    heap.block_of[slot] = block
+                    heap.request[block] = size
+                    requested += size
+                    allocated += heap.size[block]
+                    high_requested = max(high_requested, requested)
+                    high_allocated = max(high_allocated, allocated)
+                elif size:
+                    _fail(heap)
+            event += 1
+        heap.event, heap.requested, heap.allocated = event, requested, allocated
+        _plot(heap, high_requested, high_allocated)
+        if heap.recording:
+            _record(heap, event - 1)
+        if heap.paused:
+            break
+    return event
+
+
+@kernel
+def _fail(heap: Heap) -> None:
+    if heap.failure_count < MAX_FAILURES:
+        heap.failures[heap.failure_count] = heap.first_event + heap.event
+    heap.failure_count += 1
+    if heap.pause_on_failure:
+        pause(heap)
+
+
+@kernel
+def _plot(heap: Heap, high_requested: int, high_allocated: int) -> None:
+    """Raise the present point of the timeline, and move to the next if its events are done."""
+    out_of_line()
+    line, at = heap.timeline, 3 * heap.point
+    line[at] = max(line[at], high_requested)
+    line[at + 1] = max(line[at + 1], high_allocated)
+    line[at + 2] = max(line[at + 2], heap.high_reserved)
+    if heap.first_event + heap.event < heap.point_end:
+        return
+    heap.point += 1
+    heap.high_reserved = heap.reserved
+    if heap.point == TIMELINE_POINTS:
+        # Each pair of points becomes its higher one, so no peak is lost.
+        heap.point >>= 1
+        heap.stride *= 2
+        for cell in range(3 * TIMELINE_POINTS):
+            pair = 2 * cell - cell % 3
+            line[cell] = max(line[pair], line[pair + 3]) if cell < 3 * heap.point else 0
+    heap.point_end += heap.stride
+
+
+@kernel
+def _record(heap: Heap, event: int) -> None:
+    out_of_line()
+    row, at = heap.record, _WIDTH * event
+    block = heap.block_of[heap.event_slot[event]]
+    row[at] = row[at + 1] = row[at + 2] = row[at + 4] = NOWHERE
+    if block != NONE:
+        segment, offset = heap.segment[block], data_offset(heap, block)
+        row[at], row[at + 1], row[at + 2] = heap.segment_number[segment], offset, heap.size[block]
+        row[at + 4] = heap.segment_base[segment] + offset
+    row[at + 3], row[at + 5], row[at + 6] = heap.reserved, heap.requested, heap.allocated
