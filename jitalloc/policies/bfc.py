@@ -1,0 +1,109 @@
+"""TensorFlow 2.22's and XLA's BFCAllocator: best fit with coalescing."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.blocks import round_up, take
+from jitalloc.engine.heap import NO_LIMIT, NONE, Heap
+from jitalloc.engine.index import best_fit
+from jitalloc.engine.jit import inlined, kernel, out_of_line, rarely
+from jitalloc.engine.segments import get_segment, list_idle, release_idle
+from jitalloc.policies.model import Model, Settings
+from jitalloc.policies.settings import flag, real, size
+from jitalloc.units import MAX_SIZE, MiB
+
+UNIT = 256
+POOL = 0
+
+_BACK_OFF = np.float32(0.9)
+
+
+@inlined
+def allocate(heap: Heap, settings: Settings, request: int, lane: int) -> int:
+    size = round_up(request, UNIT)
+    block = best_fit(heap, POOL, size)
+    if rarely(block == NONE):
+        block = _extend(heap, settings, size)
+        if block == NONE and _collect(heap, settings, size):
+            block = _extend(heap, settings, size)
+        if block == NONE:
+            return NONE
+    least_rest = min(size, settings.waste_limit)
+    return take(heap, POOL, block, size, least_rest - 1)
+
+
+@kernel
+def release(heap: Heap, settings: Settings, lane: int) -> None:
+    """BFC has no call that releases memory."""
+
+
+@kernel
+def _extend(heap: Heap, settings: Settings, size: int) -> int:
+    out_of_line()
+    room = (settings.total_memory - heap.reserved) & -UNIT
+    if size > room:
+        return NONE
+    doubled = settings.next < size
+    while settings.next < size:
+        settings.next *= 2
+    ask = min(settings.next, room)
+    block = get_segment(heap, POOL, ask)
+    while block == NONE:
+        ask = min(round_up(int(np.float32(ask) * _BACK_OFF), UNIT), ask - UNIT)
+        if ask < size:
+            return NONE
+        block = get_segment(heap, POOL, ask)
+    # Upstream doubles until it overflows. Stopping at the total changes no placement.
+    if not doubled and settings.next < min(settings.total_memory, MAX_SIZE):
+        settings.next *= 2
+    return block
+
+
+@kernel
+def _collect(heap: Heap, settings: Settings, size: int) -> bool:
+    out_of_line()
+    if not settings.garbage_collection:
+        return False
+    idle = 0
+    for at in range(list_idle(heap)):
+        idle += heap.segment_size[heap.touched[at]]
+    if idle == 0 or size > settings.total_memory - heap.reserved + idle:
+        return False
+    heap.retries += 1
+    release_idle(heap)
+    return True
+
+
+class Bfc(Model):
+    name = "bfc"
+    allocate = staticmethod(allocate)
+    release = staticmethod(release)
+    settings = {
+        "total_memory": size(None, least=1),
+        "allow_growth": flag(True),
+        "garbage_collection": flag(False),
+        "fragmentation_fraction": real(0.0, 0, 1),
+    }
+
+    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
+        total = values["total_memory"] or (NO_LIMIT if capacity is None else capacity)
+        grows = values["allow_growth"] or total == NO_LIMIT
+        fraction = values["fragmentation_fraction"]
+        return {
+            "total_memory": total,
+            "garbage_collection": values["garbage_collection"],
+            "waste_limit": max(int(fraction * total), 1) if fraction else 128 * MiB,
+            "next": -(-(min(total, 2 * MiB) if grows else total) // UNIT) * UNIT,
+        }
+
+    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+        return {"allow_growth": [True, False], "garbage_collection": [False, True]}
+
+    def line(self, given: Mapping[str, Any]) -> str:
+        growth, collect = given.get("allow_growth", True), given.get("garbage_collection", False)
+        return (
+            f"TF_FORCE_GPU_ALLOW_GROWTH={str(growth).lower()} "
+            f"TF_ENABLE_GPU_GARBAGE_COLLECTION={str(collect).lower()}"
+        )

@@ -1,0 +1,65 @@
+"""The binary buddy system, after Knowlton (1965) and Knuth (TAOCP 1, section 2.5).
+
+Every block is a power of two. Among the smallest free blocks that fit, the lowest is halved
+until it is the right size, and only the two halves of one block ever merge.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jitalloc.engine.blocks import is_free, mark_free, merge, offset_of, shelve, split
+from jitalloc.engine.heap import NONE, USED, Heap
+from jitalloc.engine.index import best_fit, index, unindex
+from jitalloc.engine.jit import highest_bit, inlined, rarely
+from jitalloc.engine.segments import get_segment
+from jitalloc.policies.model import Model, Settings
+from jitalloc.policies.settings import size
+from jitalloc.units import MiB
+
+POOL = 0
+
+
+@inlined
+def allocate(heap: Heap, settings: Settings, request: int, lane: int) -> int:
+    size = max(1 << highest_bit(2 * request - 1), settings.min_block_size)
+    block = best_fit(heap, POOL, size)
+    if rarely(block == NONE):
+        block = get_segment(heap, POOL, max(size, settings.segment_size))
+        if block == NONE:
+            return NONE
+    unindex(heap, block)
+    while heap.size[block] > size:
+        index(heap, POOL, split(heap, block, heap.size[block] >> 1))
+    heap.state[block] = USED
+    return block
+
+
+@inlined
+def free(heap: Heap, settings: Settings, block: int) -> None:
+    mark_free(heap, block)
+    while True:
+        upper_half = offset_of(heap, block) & heap.size[block]
+        buddy = heap.left[block] if upper_half else heap.right[block]
+        if not is_free(heap, buddy) or heap.size[buddy] != heap.size[block]:
+            break
+        unindex(heap, buddy)
+        if upper_half:
+            block, buddy = buddy, block
+        merge(heap, block, buddy)
+    shelve(heap, block)
+
+
+class BinaryBuddy(Model):
+    name = "binary-buddy"
+    allocate = staticmethod(allocate)
+    free = staticmethod(free)
+    settings = {
+        "min_block_size": size(256, least=1, power_of_two=True),
+        "segment_size": size(64 * MiB, least=1, power_of_two=True),
+    }
+
+    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+        return {"segment_size": [size * MiB for size in (1, 4, 16, 64, 256, 1024, 4096)]}
+
+    def sized_for(self, capacity: int) -> dict[str, Any]:
+        return {"segment_size": min(1 << (capacity.bit_length() - 1), 64 * MiB)}

@@ -1,0 +1,23 @@
+"""Settings as one line of text, in the syntax of `PYTORCH_CUDA_ALLOC_CONF`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jitalloc.errors import ArgumentError
+
+_PAIR = re.compile(r"[\s,]*(\w+)\s*[:=]\s*(\[[^\]]*\]|[^,\s\[\]]+(?: +[a-zA-Z]+(?=\s*(?:,|$)))?)")
+
+
+def parse_pairs(text: str) -> dict[str, str]:
+    """Read `key:value,key:value`. `=` may stand for `:`, and a space for the comma."""
+    pairs, at = {}, 0
+    while match := _PAIR.match(text, at):
+        pairs[match[1]], at = match[2], match.end()
+    if rest := text[at:].strip(", \t\r\n"):
+        raise ArgumentError(f"cannot read {rest!r} as settings: write key:value,key:value")
+    return pairs
+
+
+def format_pairs(values: Mapping[str, Any]) -> str:
+    return ",".join(f"{name}:{value}" for name, value in values.items())

@@ -1,0 +1,104 @@
+"""What a policy's settings may be, and how text or numbers become them."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.units import MAX_SIZE, MiB, parse_size
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A default, and `parse(name, value)`, which gives a checked value or raises."""
+
+    default: Any
+    parse: Callable[[str, Any], Any]
+
+
+def _number(value: Any) -> int | float | None:
+    if isinstance(value, str):
+        for kind in (int, float):
+            try:
+                return kind(value)
+            except ValueError:
+                continue
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def whole(default: int | None, least: int, most: int) -> Setting:
+    def parse(name: str, value: Any) -> int:
+        number = _number(value)
+        if number is None or not least <= number <= most or number != int(number):
+            raise ArgumentError(
+                f"{name} must be a whole number from {least} to {most}, not {value!r}"
+            )
+        return int(number)
+
+    return Setting(default, parse)
+
+
+def mebibytes(default: int | None, least: int = 0) -> Setting:
+    """A count of MiB, as upstream's `_mb` settings are."""
+    return whole(default, least, MAX_SIZE // MiB)
+
+
+def size(default: int | None, least: int = 0, power_of_two: bool = False) -> Setting:
+    def parse(name: str, value: Any) -> int:
+        count = parse_size(value, name)
+        if count < least or (power_of_two and count & (count - 1)):
+            kind = "a power of two " if power_of_two else ""
+            raise ArgumentError(f"{name} must be {kind}from {least} to 1 PiB, not {value!r}")
+        return count
+
+    return Setting(default, parse)
+
+
+def real(
+    default: float | None, least: float = -math.inf, most: float = math.inf, strict: bool = False
+) -> Setting:
+    def parse(name: str, value: Any) -> float:
+        number = _number(value)
+        if number is None or not least <= number <= most or (strict and number in (least, most)):
+            span = f"strictly between {least} and {most}" if strict else f"from {least} to {most}"
+            raise ArgumentError(f"{name} must be a number {span}, not {value!r}")
+        return float(number)
+
+    return Setting(default, parse)
+
+
+def flag(default: bool) -> Setting:
+    def parse(name: str, value: Any) -> bool:
+        word = str(value).strip().lower()
+        if word not in ("true", "false", "1", "0"):
+            raise ArgumentError(f"{name} must be True or False, not {value!r}")
+        return word in ("true", "1")
+
+    return Setting(default, parse)
+
+
+def choice(default: str | None, *names: str) -> Setting:
+    def parse(name: str, value: Any) -> str:
+        if str(value).strip().lower() not in names:
+            raise unknown_name(name, value, names)
+        return str(value).strip().lower()
+
+    return Setting(default, parse)
+
+
+def like(name: str, default: Any) -> Setting:
+    """The setting that a user's default value implies."""
+    if isinstance(default, bool | np.bool_):
+        return flag(bool(default))
+    if isinstance(default, numbers.Integral | str):
+        count = parse_size(default, name)
+        return size(count, least=min(count, 1))
+    if isinstance(default, numbers.Real):
+        return real(float(default))
+    raise ArgumentError(f"the default of {name} must be a size, a float or a bool, not {default!r}")

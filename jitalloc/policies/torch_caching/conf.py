@@ -1,0 +1,193 @@
+"""The settings of `PYTORCH_CUDA_ALLOC_CONF`, and what each version of PyTorch makes of them."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jitalloc.engine.heap import NO_LIMIT, Heap
+from jitalloc.errors import ArgumentError
+from jitalloc.policies.model import Model
+from jitalloc.policies.pairs import format_pairs, parse_pairs
+from jitalloc.policies.settings import Setting, flag, mebibytes, real, size, whole
+from jitalloc.policies.torch_caching import rules, stats
+from jitalloc.policies.torch_caching.pools import POOLS_PER_LANE
+from jitalloc.units import MiB, TiB
+
+NEWEST = "2.14"
+TIE_RULES = (NEWEST, "2.11", "2.12")
+"""A version for each way of breaking ties: by segment number, by address, by serial number."""
+
+_SINCE = {
+    "expandable_segments": (2, 1),
+    "max_non_split_rounding_mb": (2, 6),
+    "large_segment_size_mb": (2, 10),
+    "throw_on_cudamalloc_oom": (2, 12),
+}
+_OUTSIDE_CONF = ("version", "total_memory", "no_split_pools", "use_on_oom_pools", "align")
+_NO_EFFECT = re.compile(r"pinned_\w+|release_lock_on_\w+malloc|graph_capture_record_stream_reuse")
+_VARIABLE = re.compile(r"\s*(?:export\s+|set\s+)?PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF\s*=")
+_UNLIMITED_TOTAL = 16 * TiB
+_SLOTS = 16
+
+
+def _version(name: str, value: Any) -> str:
+    match = re.match(r"v?2\.(\d+)(?:$|[.+a-z])", str(value).strip())
+    if not match or (isinstance(value, float) and value == 2.1):  # 2.1 or 2.10?
+        raise ArgumentError(f"{name} must be text from '2.0' up, such as '2.11', not {value!r}")
+    return f"2.{int(match[1])}"
+
+
+def _release_of(values: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(map(int, (values["version"] or NEWEST).split(".")))
+
+
+def _divisions(name: str, value: Any) -> int | str:
+    """A count, or a list in its shortest spelling."""
+    if isinstance(value, Mapping):
+        value = f"[{format_pairs(value)}]"
+    text = re.sub(r"\s", "", str(value))
+    listed = re.fullmatch(r"\[(?:\d{1,9}|>):\d{1,9}(?:,(?:\d{1,9}|>):\d{1,9})*\]", text)
+    keys = [int(key) for key in re.findall(r"(\d+):", text)]
+    if listed or re.fullmatch(r"\d{1,9}", text):
+        numbers = [int(number) for number in re.findall(r"\d+", text)]
+        if 0 not in keys and not any(number & (number - 1) for number in numbers):
+            return text if listed else int(text)
+    raise ArgumentError(
+        f"{name} must be a power of two, or a list of them such as [256:1,512:2,>:4], not {value!r}"
+    )
+
+
+def _divisions_table(divisions: int | str, release: tuple[int, ...]) -> list[int]:
+    if isinstance(divisions, int):
+        return [divisions] * _SLOTS
+    table, latest = [0] * _SLOTS, None
+    for key, count in re.findall(r"(\d+|>):(\d+)", divisions):
+        if key == ">":
+            first, last = (latest or 0) + (release >= (2, 10)), _SLOTS - 1
+        else:
+            last = min(int(key).bit_length() - 1, _SLOTS - 1)
+            first, latest = 0 if latest is None else last, last
+        table[first : last + 1] = [int(count)] * (last + 1 - first)
+    return table
+
+
+def _pools(name: str, value: Any) -> str:
+    numbers = re.findall(r"[^\s,()\[\]{}]+", str(value))
+    chosen = sorted({whole(None, 1, 62).parse(name, number) for number in numbers})
+    return f"[{','.join(map(str, chosen))}]"
+
+
+def _mask(pools: str) -> int:
+    return sum(1 << int(number) for number in re.findall(r"\d+", pools))
+
+
+class TorchCaching(Model):
+    name = "torch-caching"
+    start = staticmethod(rules.start)
+    allocate = staticmethod(rules.allocate)
+    free = staticmethod(rules.free)
+    release = staticmethod(rules.release)
+    settings = {
+        "expandable_segments": flag(False),
+        "max_split_size_mb": mebibytes(None, least=11),
+        "max_non_split_rounding_mb": mebibytes(None, least=11),
+        "large_segment_size_mb": mebibytes(20, least=11),
+        "roundup_power2_divisions": Setting(0, _divisions),
+        "garbage_collection_threshold": real(None, 0, 1, strict=True),
+        "per_process_memory_fraction": real(None, 0, 1),
+        "throw_on_cudamalloc_oom": flag(False),
+        "version": Setting(None, _version),
+        "total_memory": size(None, least=1),
+        "no_split_pools": Setting("[]", _pools),
+        "use_on_oom_pools": Setting("[]", _pools),
+    }
+
+    def parse(self, text: str) -> dict[str, Any]:
+        variable = _VARIABLE.match(text)
+        return parse_pairs(text[variable.end() if variable else 0 :].strip().strip("\"'"))
+
+    def ignores(self, name: str, value: Any) -> bool:
+        if name == "backend" and value != "native":
+            raise ArgumentError(f"backend:{value} is another allocator, which is not modelled")
+        return name == "backend" or bool(_NO_EFFECT.fullmatch(name))
+
+    def validate(self, values: Mapping[str, Any]) -> None:
+        release = _release_of(values)
+        for name, since in _SINCE.items():
+            if release < since and values[name] != self.settings[name].default:
+                raise ArgumentError(f"PyTorch {values['version']} has no {name}")
+        for name in ("max_split_size_mb", "max_non_split_rounding_mb"):
+            least = values["large_segment_size_mb"] + (release < (2, 10) and "non" not in name)
+            if values[name] is not None:
+                mebibytes(None, least).parse(name, values[name])
+
+    def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
+        release = _release_of(values)
+        heap = Heap(
+            capacity,
+            pools=0,
+            pools_per_lane=POOLS_PER_LANE,
+            own_ties=release == (2, 12),
+            burst=2 * values["expandable_segments"],  # a release can cut each free block in three
+        )
+        heap.follow_system = release < (2, 12)
+        return heap
+
+    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
+        release = _release_of(values)
+        total = values["total_memory"] or capacity
+        fraction = values["per_process_memory_fraction"]
+        limit = reject_above = 2 * NO_LIMIT
+        limited = total is not None and fraction is not None and (fraction < 1 or release < (2, 10))
+        if limited:
+            limit = math.floor(fraction * total + 0.5)
+        if total is not None and values["throw_on_cudamalloc_oom"]:
+            reject_above = int((1.0 if fraction is None else fraction) * total)
+        threshold = values["garbage_collection_threshold"] if limited else None
+        divisions = _divisions_table(values["roundup_power2_divisions"], release)
+        large_segment = values["large_segment_size_mb"] * MiB
+        total = total or _UNLIMITED_TOTAL
+        return {
+            "expandable": values["expandable_segments"],
+            "reservation": total + total // 8,
+            "large_segment": large_segment,
+            "max_split": (values["max_split_size_mb"] or 0) * MiB or NO_LIMIT,
+            "slack": (values["max_non_split_rounding_mb"] or 0) * MiB or large_segment,
+            "divides": any(divisions),
+            "least_divisions": 1 if release <= (2, 1) else 2,
+            "limit": limit,
+            "reject_above": reject_above,
+            "collects": threshold is not None and not values["expandable_segments"],
+            "floor": int((threshold or 0) * limit),
+            "no_split": _mask(values["no_split_pools"]),
+            "use_on_oom": _mask(values["use_on_oom_pools"]),
+            "serial": release == (2, 12),
+            "clock": 0,
+            "counting": False,
+            "rejections": 0,
+            "releases": 0,
+            "divisions": divisions,
+            "gauges": stats.new_gauges(),
+        }
+
+    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+        choices: dict[str, Iterable[Any]] = {
+            "expandable_segments": [False, True],
+            "max_split_size_mb": [None, 32, 64, 128, 256, 512, 1024],
+            "roundup_power2_divisions": [0, 2, 4, 8, 16],
+        }
+        if values["version"]:  # else the user's PyTorch may be too old for these
+            choices |= {"large_segment_size_mb": [20, 12, 32, 64]}
+            choices |= {"max_non_split_rounding_mb": [None, 64, 256]}
+        if values["per_process_memory_fraction"] is not None:
+            choices |= {"garbage_collection_threshold": [None, 0.6, 0.8]}
+        return choices
+
+    def line(self, given: Mapping[str, Any]) -> str:
+        conf = format_pairs({k: v for k, v in given.items() if k not in _OUTSIDE_CONF})
+        return (
+            f"PYTORCH_CUDA_ALLOC_CONF='{conf}'"
+            if "[" in conf
+            else f"PYTORCH_CUDA_ALLOC_CONF={conf}"
+        )
