@@ -1,1 +1,1 @@
-"""Traces: their columns, their file formats and generated workloads. Nothing here knows a policy."""
+"""Traces: their columns, their file formats and generated workloads. They know no policy."""

@@ -1,0 +1,246 @@
+"""The endless event generators behind `workloads`. They give slots directly, which serve as ids."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.jit import entry, inlined, kernel
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+
+Batches = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, int]]
+"""The op, slot and size columns of each chunk, and how many slots there are so far."""
+Draw = Callable[[np.random.Generator, int], np.ndarray]
+Columns = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+CHUNK = 1 << 17
+_FLOAT, _HEAD, _VOCABULARY = 4, 64, 32_000
+
+
+def _columns(rows: int) -> Columns:
+    return np.empty(rows, np.uint8), np.empty(rows, np.uint32), np.empty(rows, np.int64)
+
+
+def _batch(out: Columns, rows: int, slots: int) -> Any:
+    return out[0][:rows], out[1][:rows], out[2][:rows], slots
+
+
+@inlined
+def _alloc(out: Columns, at: int, slot: int, size: int) -> int:
+    out[0][at], out[1][at], out[2][at] = OP_ALLOC, slot, size
+    return at + 1
+
+
+@inlined
+def _free(out: Columns, at: int, slot: int) -> int:
+    out[0][at], out[1][at], out[2][at] = OP_FREE, slot, 0
+    return at + 1
+
+
+def churn(live: int, sizes: Draw, rng: np.random.Generator) -> Batches:
+    for first in range(0, live, CHUNK):
+        slot = np.arange(first + 1, min(first + CHUNK, live) + 1, dtype=np.uint32)
+        yield np.full(len(slot), OP_ALLOC, np.uint8), slot, sizes(rng, len(slot)), live + 1
+    while True:
+        out = _columns(CHUNK)
+        _replace(out, rng.integers(1, live + 1, CHUNK // 2), sizes(rng, CHUNK // 2))
+        yield _batch(out, CHUNK, live + 1)
+
+
+@entry
+def _replace(out: Columns, slots: np.ndarray, sizes: np.ndarray) -> None:
+    for pair in range(len(slots)):
+        _alloc(out, _free(out, 2 * pair, slots[pair]), slots[pair], sizes[pair])
+
+
+# A layer's tensors. Weights are multiples of hidden x hidden floats, and activations of
+# tokens x hidden floats, but for the attention scores, which grow with the sequence squared.
+_WEIGHTS = (3, 1, 4, 4)
+_SCORES = 0
+_SAVED = (1, 3, _SCORES, 1, 1, 1, 4, 4, 1)
+_TENSORS = 2 * len(_WEIGHTS)  # each weight has a bias
+_LAYER_SLOTS = 4 * _TENSORS + 2 * len(_SAVED)
+_FLOW, _SCRATCH, _LOGITS, _FIRST_LAYER = 1, 3, 5, 7
+
+
+def training(shape: list[int], rng: np.random.Generator) -> Batches:
+    layers, hidden, batch, shortest, longest = shape
+    slots = _FIRST_LAYER + layers * _LAYER_SLOTS
+    step_events = 16 + layers * (10 * _TENSORS + 10 * len(_SAVED))
+    steps = max(CHUNK // step_events, 1)
+    first = True
+    while True:
+        out = _columns(steps * step_events)
+        lengths = rng.integers(shortest, longest + 1, steps)
+        yield _batch(out, _train(out, lengths, first, layers, hidden, batch), slots)
+        first = False
+
+
+@inlined
+def _parameter_size(tensor: int, hidden: int) -> int:
+    return _FLOAT * _WEIGHTS[tensor // 2] * hidden * (1 if tensor % 2 else hidden)
+
+
+@inlined
+def _parameter_slot(layer: int, role: int, tensor: int) -> int:
+    """Roles are 0 for the weight, 1 for its gradient, and 2 and 3 for Adam's moments."""
+    return _FIRST_LAYER + layer * _LAYER_SLOTS + role * _TENSORS + tensor
+
+
+@entry
+def _train(
+    out: Columns, lengths: np.ndarray, first: bool, layers: int, hidden: int, batch: int
+) -> int:
+    at = 0
+    for layer in range(layers if first else 0):
+        for tensor in range(_TENSORS):
+            at = _alloc(out, at, _parameter_slot(layer, 0, tensor), _parameter_size(tensor, hidden))
+    for length in lengths:
+        tokens, scores = batch * length, _FLOAT * batch * max(hidden // _HEAD, 1) * length * length
+        at = _forward(out, at, layers, tokens, _FLOAT * tokens * hidden, scores)
+        at = _backward(out, at, layers, hidden, _FLOAT * tokens * hidden, scores)
+        at = _update(out, at, layers, hidden, first)
+        first = False
+    return at
+
+
+@kernel
+def _forward(out: Columns, at: int, layers: int, tokens: int, unit: int, scores: int) -> int:
+    for layer in range(layers):
+        for saved in range(len(_SAVED)):
+            size, slot = _SAVED[saved] * unit or scores, _parameter_slot(layer, 4, 2 * saved)
+            at = _alloc(out, at, _SCRATCH, size)
+            at = _alloc(out, at, slot, size)
+            at = _alloc(out, at, slot + 1, _FLOAT * tokens)  # a statistic for each token
+            at = _free(out, at, _SCRATCH)
+    at = _alloc(out, at, _LOGITS, _FLOAT * tokens * _VOCABULARY)
+    at = _alloc(out, at, _LOGITS + 1, _FLOAT * tokens * _VOCABULARY)
+    at = _alloc(out, _free(out, at, _LOGITS), _FLOW, unit)
+    return _free(out, at, _LOGITS + 1)
+
+
+@kernel
+def _backward(out: Columns, at: int, layers: int, hidden: int, unit: int, scores: int) -> int:
+    flow = _FLOW  # the gradient that flows back takes turns in two slots
+    for layer in range(layers - 1, -1, -1):
+        for saved in range(len(_SAVED) - 1, -1, -1):
+            slot = _parameter_slot(layer, 4, 2 * saved)
+            at = _alloc(out, at, 2 * _FLOW + 1 - flow, _SAVED[saved] * unit or scores)
+            if saved < _TENSORS:
+                at = _alloc(
+                    out, at, _parameter_slot(layer, 1, saved), _parameter_size(saved, hidden)
+                )
+            at = _free(out, _free(out, _free(out, at, flow), slot + 1), slot)
+            flow = 2 * _FLOW + 1 - flow
+    return _free(out, at, flow)
+
+
+@kernel
+def _update(out: Columns, at: int, layers: int, hidden: int, first: bool) -> int:
+    for layer in range(layers):
+        for tensor in range(_TENSORS):
+            size = _parameter_size(tensor, hidden)
+            for role in range(2, 4 if first else 0):
+                at = _alloc(out, at, _parameter_slot(layer, role, tensor), size)
+            at = _alloc(out, _alloc(out, at, _SCRATCH, size), _SCRATCH + 1, size)
+            at = _free(out, _free(out, at, _SCRATCH), _SCRATCH + 1)
+    for layer in range(layers):
+        for tensor in range(_TENSORS):
+            at = _free(out, at, _parameter_slot(layer, 1, tensor))
+    return at
+
+
+def serving(shape: list[int], rng: np.random.Generator) -> Batches:
+    requests, layers, token_bytes, least_prompt, most_prompt, least_output, most_output = shape
+    turns = max(CHUNK // (5 * layers * requests), 1) * requests
+    progress = np.zeros((requests, 2), np.int64)  # tokens so far, and in the end
+    while True:
+        out = _columns(turns * 5 * layers)
+        prompts = rng.integers(least_prompt, most_prompt + 1, turns)
+        outputs = rng.integers(least_output, most_output + 1, turns)
+        rows = _serve(out, progress, prompts, outputs, layers, token_bytes)
+        yield _batch(out, rows, 2 + 2 * requests * layers)
+
+
+@entry
+def _serve(
+    out: Columns,
+    progress: np.ndarray,
+    prompts: np.ndarray,
+    outputs: np.ndarray,
+    layers: int,
+    token_bytes: int,
+) -> int:
+    at = 0
+    for turn in range(len(prompts)):
+        request = turn % len(progress)
+        had = progress[request, 0]
+        if had == 0:
+            progress[request, 1] = prompts[turn] + outputs[turn]
+        tokens = had + 1 if had else prompts[turn]
+        caches = 2 + 2 * request * layers  # a cache takes turns in two slots
+        for layer in range(layers):
+            at = _alloc(out, at, 1, 4 * (tokens - had) * token_bytes)  # activations
+            at = _alloc(out, at, caches + 2 * layer + tokens % 2, tokens * token_bytes)
+            if had:
+                at = _free(out, at, caches + 2 * layer + had % 2)
+            at = _free(out, at, 1)
+        done = tokens == progress[request, 1]
+        for layer in range(layers if done else 0):
+            at = _free(out, at, caches + 2 * layer + tokens % 2)
+        progress[request, 0] = 0 if done else tokens
+    return at
+
+
+def synthetic(sizes: Draw, lifetimes: Draw, rng: np.random.Generator) -> Batches:
+    count = CHUNK // 2
+    queue = np.zeros((0, 2), np.int64)
+    now = live = 0
+    while True:
+        if len(queue) < live + count:
+            slots = np.arange(len(queue), 2 * (live + count)) + 1
+            queue = np.concatenate([queue, np.column_stack([slots, slots])])
+        out = _columns(2 * count + live)
+        rows, live = _live_out(out, queue, live, now, sizes(rng, count), lifetimes(rng, count))
+        yield _batch(out, rows, len(queue) + 1)
+        now += count
+
+
+@entry
+def _live_out(
+    out: Columns, queue: np.ndarray, live: int, now: int, sizes: np.ndarray, lifetimes: np.ndarray
+) -> tuple[int, int]:
+    """`queue[:live]` is a binary heap of (time of death, slot). The spare slots lie after it."""
+    at = 0
+    for made in range(len(sizes)):
+        slot, death = queue[live, 1], now + made + lifetimes[made]
+        at = _alloc(out, at, slot, sizes[made])
+        _sift_up(queue, live, death, slot)
+        live += 1
+        while live and queue[0, 0] <= now + made + 1:
+            slot = queue[0, 1]
+            at = _free(out, at, slot)
+            live -= 1
+            _sift_up(queue, _sink_gap(queue, live), queue[live, 0], queue[live, 1])
+            queue[live, 1] = slot
+    return at, live
+
+
+@inlined
+def _sift_up(queue: np.ndarray, at: int, death: int, slot: int) -> None:
+    while at and queue[(at - 1) // 2, 0] > death:
+        queue[at, 0], queue[at, 1] = queue[(at - 1) // 2, 0], queue[(at - 1) // 2, 1]
+        at = (at - 1) // 2
+    queue[at, 0], queue[at, 1] = death, slot
+
+
+@inlined
+def _sink_gap(queue: np.ndarray, live: int) -> int:
+    """Move the gap at the root down to a leaf, and return where it is."""
+    at = 0
+    while 2 * at + 1 < live:
+        child = 2 * at + 1
+        child += child + 1 < live and queue[child + 1, 0] < queue[child, 0]
+        queue[at, 0], queue[at, 1] = queue[child, 0], queue[child, 1]
+        at = child
+    return at

@@ -1,0 +1,180 @@
+"""Seeded workloads, made a chunk at a time in constant memory.
+
+Each returns a `Stream` that can be replayed again, and is made afresh wherever it is sent. The
+same arguments give the same events, and a shorter workload is the start of a longer one.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jitalloc.errors import ArgumentError
+from jitalloc.traces import generators
+from jitalloc.traces.chunk import Chunk
+from jitalloc.traces.origin import Origin
+from jitalloc.traces.trace import Stream
+from jitalloc.units import MAX_SIZE, KiB, MiB, Size, parse_size
+
+__all__ = ["crowded", "serving", "steady", "synthetic", "ties", "training"]
+
+Distribution = Any
+"""A number; a sequence to draw from; a function `(rng, count)`; or a frozen SciPy distribution."""
+
+_MAX_LIVE = 1 << 28
+_TIE_SIZES = tuple(2**power * KiB for power in (0, 2, 4, 6, 7, 8, 9, 10))
+
+
+def training(
+    events: int = 1_000_000,
+    seed: int = 0,
+    *,
+    layers: int = 24,
+    hidden: int = 1024,
+    batch: int = 8,
+    sequence: tuple[int, int] = (128, 1024),
+) -> Stream:
+    """A transformer trained with Adam in float32, with a new sequence length at each step."""
+    shape = [_count(*item, most=1 << 16) for item in (("layers", layers), ("hidden", hidden))]
+    shape += [_count("batch", batch, most=1 << 16), *_span("sequence", sequence, most=1 << 20)]
+    if 4 * batch * sequence[1] * max(sequence[1] * (hidden // 64 + 1), 1 << 18) > MAX_SIZE:
+        raise ArgumentError("a tensor of this model would be larger than the limit of 1 PiB")
+    return _Workload("training", events, seed, partial(generators.training, shape))
+
+
+def steady(
+    events: int = 1_000_000,
+    seed: int = 0,
+    *,
+    live: int = 1000,
+    sizes: tuple[Size, Size] = (256, 16 * MiB),
+) -> Stream:
+    """`live` blocks of log-uniform sizes, of which one at random is replaced, again and again."""
+    return _churn("steady", events, seed, live, _log_uniform(sizes))
+
+
+def ties(events: int = 1_000_000, seed: int = 0, *, live: int = 20_000) -> Stream:
+    """Steady churn with only eight sizes, up to 1 MiB, so that many free blocks tie."""
+    return _churn("ties", events, seed, live, _TIE_SIZES)
+
+
+def crowded(events: int = 2_000_000, seed: int = 0, *, live: int = 500_000) -> Stream:
+    """Steady churn of so many blocks, of 64 B to 64 KiB, that their metadata outgrows the cache."""
+    return _churn("crowded", events, seed, live, _log_uniform((64, 64 * KiB)))
+
+
+def serving(
+    events: int = 1_000_000,
+    seed: int = 0,
+    *,
+    requests: int = 16,
+    layers: int = 32,
+    token_bytes: Size = 4 * KiB,
+    prompt: tuple[int, int] = (32, 2048),
+    output: tuple[int, int] = (16, 512),
+) -> Stream:
+    """An LLM that serves `requests` at once. Each token copies each layer's KV cache to a larger
+    block, and a finished request makes way for a new one."""
+    shape = [_count(*item, most=1 << 12) for item in (("requests", requests), ("layers", layers))]
+    shape += [_count("token_bytes", parse_size(token_bytes, "token_bytes"), most=64 * MiB)]
+    shape += [*_span("prompt", prompt, most=1 << 20), *_span("output", output, most=1 << 20)]
+    return _Workload("serving", events, seed, partial(generators.serving, shape))
+
+
+def synthetic(
+    events: int = 1_000_000, *, size: Distribution, lifetime: Distribution, seed: int = 0
+) -> Stream:
+    """Blocks whose sizes and lifetimes are drawn from the user's own distributions.
+
+    Each is a number, a sequence to draw from, a function `(rng, count)` that returns `count`
+    values from a NumPy generator, or a frozen SciPy distribution. A lifetime counts allocations:
+    a block of lifetime 1 is freed before the next one is made. Values are rounded up.
+    """
+    draws = _Draw("size", size), _Draw("lifetime", lifetime)
+    for draw in draws:
+        draw(np.random.default_rng(0), 2)  # refuse a bad distribution now, not in the replay
+    return _Workload("synthetic", events, seed, partial(generators.synthetic, *draws))
+
+
+def _churn(name: str, events: int, seed: int, live: int, sizes: Distribution) -> Stream:
+    live = _count("live", live, most=_MAX_LIVE)
+    return _Workload(name, events, seed, partial(generators.churn, live, _Draw("size", sizes)))
+
+
+def _log_uniform(sizes: tuple[Size, Size]) -> Distribution:
+    least, most = _span("sizes", tuple(parse_size(size) for size in sizes), most=MAX_SIZE)
+    return partial(_draw_log_uniform, least, most)
+
+
+def _draw_log_uniform(least: int, most: int, rng: np.random.Generator, count: int) -> np.ndarray:
+    return np.exp(rng.uniform(np.log(least), np.log(most), count)).clip(least, most)
+
+
+def _count(name: str, value: Any, least: int = 1, most: int = 1 << 62) -> int:
+    try:
+        number = int(value) if isinstance(value, float) and value.is_integer() else value
+        if least <= operator.index(number) <= most:
+            return int(number)
+    except TypeError:
+        pass
+    raise ArgumentError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+
+
+def _span(name: str, pair: Any, most: int) -> tuple[int, int]:
+    if np.shape(pair) != (2,):
+        raise ArgumentError(f"{name} must be a pair (least, most), not {pair!r}")
+    least = _count(f"the least of {name}", pair[0], most=most)
+    return least, _count(f"the most of {name}", pair[1], least, most)
+
+
+class _Draw:
+    """Draws checked whole numbers from a user's distribution."""
+
+    def __init__(self, name: str, distribution: Distribution) -> None:
+        self._name = name
+        if not callable(distribution) and not hasattr(distribution, "rvs"):
+            choices = np.ravel(np.asarray(distribution, object)).tolist()
+            choices = [parse_size(v, name) if isinstance(v, str) else v for v in choices]
+            distribution = self._checked(choices, max(len(choices), 1))
+        self._distribution = distribution
+
+    def __call__(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        if isinstance(self._distribution, np.ndarray):
+            return rng.choice(self._distribution, count)
+        if hasattr(self._distribution, "rvs"):
+            return self._checked(self._distribution.rvs(size=count, random_state=rng), count)
+        return self._checked(self._distribution(rng, count), count)
+
+    def _checked(self, drawn: Any, count: int) -> np.ndarray:
+        try:
+            values = np.ceil(np.asarray(drawn, np.float64))
+        except (TypeError, ValueError):
+            values = np.empty(0)
+        if values.shape != (count,):
+            raise ArgumentError(f"the distribution of {self._name} must give {count} numbers")
+        if self._name == "lifetime":
+            values = np.minimum(values, MAX_SIZE)  # as good as for ever
+        bad = ~((values >= 0) & (values <= MAX_SIZE))
+        if bad.any():
+            raise ArgumentError(f"{self._name} must be from 0 to 2**50, not {values[bad][0]}")
+        return values.astype(np.int64)
+
+
+class _Workload(Stream):
+    def __init__(
+        self, name: str, events: int, seed: int, generate: Callable[..., Iterator[Any]]
+    ) -> None:
+        super().__init__(generate, _count("events", events, least=0))
+        self._generate, self._seed = generate, _count("seed", seed, least=0, most=1 << 128)
+        self.origin = Origin(source=f"the {name} workload")
+
+    def __iter__(self) -> Iterator[Chunk]:
+        left = len(self)
+        batches = self._generate(np.random.default_rng(self._seed))
+        while left:
+            op, slot, size, slots = next(batches)
+            columns = {"op": op[:left], "id": slot[:left], "size": size[:left]}
+            yield Chunk(columns, slot[:left], slots)
+            left -= min(left, len(op))
