@@ -8,7 +8,12 @@ from typing import NamedTuple
 from jitalloc.errors import ArgumentError, TraceError
 
 CPU = "cpu"
+_HOST = (CPU, "gpu_pinned")
 _LISTED = 16
+
+
+class NoEvents(TraceError):
+    """A file that is sound, but holds nothing for the wanted device."""
 
 
 class Activity(NamedTuple):
@@ -44,13 +49,13 @@ def choose_device(
     if wanted is not None:
         name = device_name(wanted)
         if name not in present:
-            raise TraceError(f"{source}: there is no device {name}; it has {_listed([*present])}")
+            raise NoEvents(f"{source}: there is no device {name}; it has {_listed([*present])}")
         return name, ()
-    name = max(present, key=lambda key: (present[key].failed, key != CPU, present[key]))
+    name = max(present, key=lambda key: (present[key].failed, key not in _HOST, present[key]))
     others = [other for other in present if other != name]
     if not others:
         return name, ()
-    why = "the busiest GPU" if CPU in others else "the busiest device"
+    why = "the busiest GPU" if CPU in others and name not in _HOST else "the busiest device"
     why = "which ran out of memory" if present[name].failed else why
     return name, (f"This is {name}, {why}. The file also has {_listed(others)}: choose by device.",)
 

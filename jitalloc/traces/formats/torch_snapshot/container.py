@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from jitalloc.traces.formats.json_file import decode_json
 from jitalloc.traces.formats.source import Source
 from jitalloc.traces.formats.torch_snapshot.unpickle import load_plain
 
@@ -82,10 +83,7 @@ def _load_pickle(source: Source) -> Any:
 
 
 def _load_json(source: Source) -> Any:
-    try:
-        return msgspec.json.decode(source.read_utf8(), type=_Snapshot | list[_Segment])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise source.error(f"it is not a valid snapshot in JSON: {error}") from None
+    return decode_json(source, _Snapshot | list[_Segment], "snapshot")
 
 
 def _load_page(source: Source) -> Any:

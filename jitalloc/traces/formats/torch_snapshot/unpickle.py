@@ -136,7 +136,7 @@ def _check(data: np.ndarray, state: np.ndarray, stack: np.ndarray, memo: np.ndar
         does, end = _OPCODES[opcode, 0], at + 1 + _OPCODES[opcode, 1]
         if end > len(data):
             break
-        argument = 0
+        argument: Any = 0
         for byte in range(end - 1, at, -1):
             argument = argument << 8 | np.int64(data[byte])
         if _OPCODES[opcode, 2]:

@@ -1,0 +1,1 @@
+"""What the profilers of PyTorch and Paddle share: memory events in a Chrome trace."""

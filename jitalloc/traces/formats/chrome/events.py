@@ -1,0 +1,122 @@
+"""Makes a trace of one device's memory events."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.traces.formats.chrome.document import OUT_OF_MEMORY, Document, Memory
+from jitalloc.traces.formats.chrome.operators import enclosing_stacks
+from jitalloc.traces.formats.chrome.pairing import Pairing, count_breaks, in_order
+from jitalloc.traces.formats.devices import CPU, Activity, choose_device
+from jitalloc.traces.origin import FAILURE, UNKNOWN, Origin, Recording
+from jitalloc.traces.trace import Trace, assemble
+from jitalloc.units import MAX_SIZE, format_size
+
+FAILED = "dropped requests that failed"
+CPU_ESTIMATE = (
+    "This trace is of the CPU. As an estimate for a GPU it leaves out the CUDA context, library "
+    "workspaces, communication buffers, streams and the temporaries of GPU kernels, and it counts "
+    "tensors that would stay on the host."
+)
+_NO_ADDRESSES = "It has no addresses, so frees are paired by size and lifetimes are a guess."
+_MISSING = "requested sizes, streams and segments, which a profiler does not record"
+
+
+class Profiler(NamedTuple):
+    """What differs between the profilers once their memory events are decoded."""
+
+    format: str
+    gpu_allocator: str
+    totals_count_older_cpu_blocks: bool
+
+
+def build_trace(
+    document: Document,
+    profiler: Profiler,
+    devices: Mapping[str, list[Memory]],
+    wanted: int | str | None,
+    capacities: Mapping[str, int],
+) -> Trace:
+    """The trace of the wanted device. Memory that predates the profile is its first events."""
+    present = {name: Activity(any(map(_failed, each)), len(each)) for name, each in devices.items()}
+    device, choice = choose_device(document.name, present, wanted)
+    on_gpu = device.startswith("cuda:")
+    memory = in_order([each for each in devices[device] if on_gpu or not _failed(each)])
+    _check(document, memory)
+    pairing = Pairing(memory)
+    if dropped := len(devices[device]) - len(memory):
+        pairing.repairs[FAILED] = dropped
+
+    older = sorted(pairing.older, key=lambda row: memory[row].address or 0)
+    trusted = device != CPU or profiler.totals_count_older_cpu_blocks
+    rest = (
+        max(_total_before(memory) + sum(memory[row].change for row in older), 0) if trusted else 0
+    )
+    start = [(OP_ALLOC, row, row) for row in older]
+    start += [(OP_ALLOC, len(memory), len(memory))] if rest else []
+    op, ids, row = np.array(start + pairing.events, np.int64).reshape(-1, 3).T
+
+    # Each column has one more row than the memory events, for the rest of the older memory.
+    size = np.array([abs(each.change) for each in memory] + [rest])[row]
+    addresses = [UNKNOWN if each.address is None else each.address for each in memory]
+    address = np.array([each % 2**64 for each in [*addresses, UNKNOWN]], np.uint64).view(np.int64)
+    time = np.rint([each.event.ts or 0 for each in memory] + [0]).astype(np.int64)
+    time = np.maximum(time[row] + document.base_time, 0)
+    time[: len(start)] = UNKNOWN
+    allocs = np.flatnonzero(op[len(start) :] == OP_ALLOC) + len(start)
+    stack = np.zeros(len(op), np.int64)
+    instants = [memory[each].event for each in row[allocs].tolist()]
+    stack[allocs], stacks = enclosing_stacks(document.events, instants)
+
+    recording = None
+    if on_gpu:
+        failed = np.array([*map(_failed, memory), False])[row]
+        recording = Recording(
+            profiler.gpu_allocator,
+            capacity=capacities.get(device),
+            peak_reserved=max((each.reserved or 0 for each in memory), default=0) or None,
+            start_blocks=size[: len(start)],
+            failures=np.array([(event, UNKNOWN) for event in np.flatnonzero(failed)], FAILURE),
+            missing=_MISSING,
+        )
+    repairs = {**document.repairs, **pairing.repairs}
+    notes = (*choice, *_notes(device, memory, rest))
+    columns = {"op": op, "id": ids, "size": size, "time": time, "stack": stack}
+    columns["address"] = np.where(op == OP_ALLOC, address[row], UNKNOWN)
+    origin = Origin(document.name, profiler.format, device, stacks, recording, repairs, notes)
+    return assemble(columns, origin)
+
+
+def _failed(memory: Memory) -> bool:
+    return memory.event.name == OUT_OF_MEMORY
+
+
+def _check(document: Document, memory: list[Memory]) -> None:
+    for event, change, _, allocated, reserved in memory:
+        if max(abs(change), abs(allocated or 0)) > MAX_SIZE or not 0 <= (reserved or 0) <= MAX_SIZE:
+            raise document.error(event, f"a size is not from 0 to {format_size(MAX_SIZE)}")
+
+
+def _total_before(memory: list[Memory]) -> int:
+    if not memory or memory[0].allocated is None:
+        return 0
+    return memory[0].allocated - (0 if _failed(memory[0]) else memory[0].change)
+
+
+def _notes(device: str, memory: list[Memory], rest: int) -> list[str]:
+    notes = [CPU_ESTIMATE] if device == CPU else []
+    if rest:
+        notes.append(
+            f"{format_size(rest)} was allocated before the profile and never freed in it. "
+            "The file does not tell its blocks, so one allocation stands for them."
+        )
+    if any(each.address is None and not _failed(each) for each in memory):
+        notes.append(_NO_ADDRESSES)
+    if breaks := count_breaks(memory):
+        notes.append(
+            f"The profiler's own total jumps at {breaks:,} events: it missed some, as it does "
+            "on threads that it does not follow."
+        )
+    return notes
