@@ -12,13 +12,16 @@ from jitalloc.units import MAX_SIZE, parse_size
 
 Buffers = tuple[np.ndarray, np.ndarray, np.ndarray]
 
+MAX_STREAM = 10**8
+"""The most events that a stream may announce. They take about 10 GiB to load and plan."""
+
 
 def read_buffers(lower: Any, upper: Any, size: Any) -> Buffers:
     """The int64 columns of a trace or of three sequences. An error names the first bad buffer."""
     if isinstance(lower, Trace | Stream):
         if upper is not None or size is not None:
             raise ArgumentError("a trace holds its own lifetimes and sizes: give no upper or size")
-        return _allocations(lower.load() if isinstance(lower, Stream) else lower)
+        return _allocations(_load(lower) if isinstance(lower, Stream) else lower)
     if upper is None or size is None:
         raise ArgumentError("plan needs a trace, or three sequences: lower, upper and size")
     lower, upper, size = _flat("lower", lower), _flat("upper", upper), _flat("size", size)
@@ -35,6 +38,15 @@ def read_buffers(lower: Any, upper: Any, size: Any) -> Buffers:
             "upper must be more than lower"
         )
     return lower, upper, _sizes(size)
+
+
+def _load(stream: Stream) -> Trace:
+    if (stream.events or 0) > MAX_STREAM:
+        raise ArgumentError(
+            f"a plan needs the whole stream in memory, and its {stream.events:,} events are more "
+            f"than the limit of {MAX_STREAM:,}; give stream.load() to try all the same"
+        )
+    return stream.load()
 
 
 def _allocations(trace: Trace) -> Buffers:

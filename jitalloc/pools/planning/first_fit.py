@@ -6,8 +6,6 @@ node's sections, and those taken *somewhere* in them. A buffer meets O(log n) su
 of them together hold O(n log n) ranges at worst.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jitalloc.engine.jit import entry, inlined, kernel
@@ -21,10 +19,8 @@ _SLICE = 1 << 21
 """The steps between returns to Python: some milliseconds."""
 
 
-def first_fit(
-    problem: Problem, order: np.ndarray, give_up: Callable[[int], bool]
-) -> np.ndarray | None:
-    """The offsets, or None if `give_up`, which is asked now and then with the steps so far."""
+def first_fit(problem: Problem, order: np.ndarray, beat: int, budget: int) -> np.ndarray | None:
+    """The offsets, or None once the plan reaches the height `beat` or takes `budget` steps."""
     leaves = 1 << (problem.sections - 1).bit_length()
     sets = np.zeros((4 * leaves, 3), np.int64)
     ranges = np.empty((4 * len(order), 2), np.int64)
@@ -35,11 +31,11 @@ def first_fit(
         placed, used, work, full = _place(
             problem, order[done:], offsets, sets, ranges, used, scratch
         )
-        done, steps = done + placed, steps + work
+        new, done, steps = order[done : done + placed], done + placed, steps + work
+        if steps >= budget or (offsets[new] + problem.size[new] >= beat).any():
+            return None
         if done == len(order):
             return offsets
-        if give_up(steps):
-            return None
         if full:
             old, ranges = ranges, np.empty((2 * len(ranges), 2), np.int64)
             ranges[:used] = old[:used]

@@ -1,7 +1,7 @@
 """`plan` and the `Plan` that it returns."""
 
-import math
 import numbers
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.pools.planning.buffers import read_buffers
-from jitalloc.pools.planning.first_fit import first_fit
+from jitalloc.pools.planning.greedy import greedy
 from jitalloc.pools.planning.problem import make_problem, validate
+from jitalloc.pools.planning.search import search
 from jitalloc.traces.trace import Stream, Trace
 from jitalloc.units import Size, format_size, parse_size
 
@@ -27,6 +28,8 @@ class Plan:
     """The bytes that the plan needs: the largest offset plus size."""
     lower_bound: int
     """The largest sum of live bytes. No plan is smaller, and there may be none as small."""
+    optimal: bool
+    """Whether it is proved that no plan with this alignment is smaller."""
 
     @property
     def efficiency(self) -> float:
@@ -51,32 +54,45 @@ def plan(
     time_limit: float = 0,
     capacity: Size | None = None,
 ) -> Plan:
-    """Give each buffer of `size` bytes, live during [lower, upper), an aligned offset."""
+    """Give each buffer of `size` bytes, live during [lower, upper), an aligned offset.
+
+    A trace in place of the three sequences gives one buffer for each allocation, in order.
+
+    `planner` is `"basic"` (end to end), `"greedy"` (the default) or `"search"` (the default with
+    a `time_limit`). The search improves the greedy plan on all cores until `time_limit` seconds
+    after the call, compiling aside, or until the plan is optimal or fits in `capacity`. A plan that
+    does not fit is still returned. Every plan is validated; bad input raises `ArgumentError`.
+    """
+    start = time.monotonic()
     planner = _choose(planner, time_limit)
     alignment = parse_size(alignment, "alignment")
     if not alignment:
         raise ArgumentError("alignment must be at least 1")
-    if capacity is not None:
-        capacity = parse_size(capacity, "capacity")
+    capacity = 0 if capacity is None else parse_size(capacity, "capacity")
     lower, upper, size = read_buffers(lower, upper, size)
     offsets = np.zeros(len(size), np.int64)
     rows = np.flatnonzero(size)
     lower, upper, size = lower[rows], upper[rows], size[rows]
     problem = make_problem(lower, upper, size, alignment)
+    bound = problem.bound()
     if planner == "basic" or not len(rows):
         found = np.cumsum(problem.padded) - problem.padded
+    elif planner == "greedy":
+        found = greedy(problem, bound)
     else:
-        found = first_fit(problem, np.argsort(-size, kind="stable"), lambda steps: False)
-        assert found is not None
+        # The validation is much the same work as the preparation, and needs its time too.
+        seconds = float(time_limit) - 2 * (time.monotonic() - start)
+        found, bound = search(problem, capacity, seconds)
     validate(lower, upper, size, found, alignment)
     offsets[rows] = found
     offsets.flags.writeable = False
-    return Plan(offsets, problem.height(found), int(problem.live(size).max(initial=0)))
+    height = problem.height(found)
+    return Plan(offsets, height, int(problem.live(size).max(initial=0)), height <= bound)
 
 
 def _choose(planner: str | None, time_limit: float) -> str:
     real = isinstance(time_limit, numbers.Real) and not isinstance(time_limit, bool)
-    if not real or not 0 <= time_limit <= math.inf:
+    if not real or not time_limit >= 0:
         raise ArgumentError(f"time_limit must be 0 or more seconds, not {time_limit!r}")
     if planner is None:
         return "search" if time_limit else "greedy"

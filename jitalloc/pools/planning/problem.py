@@ -33,12 +33,31 @@ class Problem(NamedTuple):
     """The size rounded up to the alignment. Every offset is a sum of these."""
     sections: int
 
+    def take(self, rows: np.ndarray) -> "Problem":
+        """Those buffers, on the same timeline."""
+        columns = self.first[rows], self.stop[rows], self.size[rows], self.padded[rows]
+        return Problem(*columns, self.sections)
+
+    def bound(self) -> int:
+        """A height that no plan is below: all live buffers but the top one keep their padding."""
+        padded = self.live(self.padded).max(initial=0) - (self.padded - self.size).max(initial=0)
+        return int(self.live(self.size).max(initial=padded))
+
     def live(self, sizes: np.ndarray) -> np.ndarray:
         """For each section, the sum of `sizes` over its buffers."""
         change = np.zeros(self.sections + 1, np.int64)
         np.add.at(change, self.first, sizes)
         np.subtract.at(change, self.stop, sizes)
         return np.cumsum(change[:-1])
+
+    def highest(self, values: np.ndarray) -> np.ndarray:
+        """For each buffer, the greatest of `values` over its sections. Costs O(n log n)."""
+        found, span, width = np.empty(len(self.first), values.dtype), self.stop - self.first, 1
+        while width <= span.max():
+            rows = np.flatnonzero((width <= span) & (span < 2 * width))
+            found[rows] = np.maximum(values[self.first[rows]], values[self.stop[rows] - width])
+            values, width = np.maximum(values[:-width], values[width:]), 2 * width
+        return found
 
     def height(self, offsets: np.ndarray) -> int:
         """The bytes that a plan needs."""

@@ -1,0 +1,69 @@
+"""Cuts a small problem out of the top of a large plan, so that it can be packed anew."""
+
+import bisect
+from typing import NamedTuple
+
+import numpy as np
+
+from jitalloc.engine.jit import entry
+from jitalloc.pools.planning.problem import Problem
+
+
+class Cone(NamedTuple):
+    """Some buffers of a plan and all that lie above them. The rest of the plan is their floor."""
+
+    buffers: np.ndarray
+    """Their rows in the whole problem, sorted by first section."""
+    problem: Problem
+    floors: np.ndarray
+    nearby: np.ndarray
+    """A mask of the buffers that overlap the cone in time, its own included."""
+
+
+def cut_cone(
+    problem: Problem, offsets: np.ndarray, rising: np.ndarray, buffer: int, most: int
+) -> Cone:
+    """The deepest cone of at most `most` buffers whose tip lies under `buffer`.
+
+    `rising` lists the buffers by offset, and `buffer` has none above it. Costs O(n log n).
+    """
+    first, stop = problem.first[rising], problem.stop[rising]
+    section, rows = problem.first[buffer], np.empty(most, np.int64)
+    tips = np.flatnonzero((first <= section) & (section < stop))
+    tip = bisect.bisect(tips, False, key=lambda tip: _above(first, stop, tip, rows) <= most)
+    chosen = rows[: _above(first, stop, tips[tip], rows)]
+    buffers = rising[chosen[np.argsort(first[chosen], kind="stable")]]
+
+    edges, ranks = np.unique([problem.first[buffers], problem.stop[buffers]], return_inverse=True)
+    first, stop = ranks.reshape(2, -1)
+    part = Problem(first, stop, problem.size[buffers], problem.padded[buffers], len(edges) - 1)
+    nearby = (problem.first < edges[-1]) & (problem.stop > edges[0])
+    under = np.setdiff1d(np.flatnonzero(nearby), buffers, assume_unique=True)
+    floors = np.zeros(part.sections, np.int64)
+    _lay_floors(
+        np.maximum(np.searchsorted(edges, problem.first[under], "right") - 1, 0),
+        np.minimum(np.searchsorted(edges, problem.stop[under]), part.sections),
+        offsets[under] + problem.padded[under],
+        floors,
+    )
+    return Cone(buffers, part, floors, nearby)
+
+
+@entry
+def _above(first: np.ndarray, stop: np.ndarray, tip: int, rows: np.ndarray) -> int:
+    """List and count the rows from `tip` up that must move if it does, stopping one past full."""
+    begin, end, count = first[tip], stop[tip], 0
+    for row in range(tip, len(first)):
+        if first[row] < end and stop[row] > begin:
+            if count == len(rows):
+                return count + 1
+            begin, end, rows[count] = min(begin, first[row]), max(end, stop[row]), row
+            count += 1
+    return count
+
+
+@entry
+def _lay_floors(first: np.ndarray, stop: np.ndarray, top: np.ndarray, floors: np.ndarray) -> None:
+    for buffer in range(len(first)):
+        for section in range(first[buffer], stop[buffer]):
+            floors[section] = max(floors[section], top[buffer])
