@@ -67,7 +67,7 @@ def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndar
     columns = {
         "op": op,
         "id": _ids(arrays.pop("id"), op, places),
-        "size": _sizes(arrays.pop("size"), op, places),
+        "size": checked_sizes(arrays.pop("size"), op, places),
     }
     for name, array in arrays.items():
         if array.dtype.kind in "iu" and not (array != OPTIONAL[name]).any():
@@ -118,7 +118,7 @@ def op_codes(values: np.ndarray, places: Places) -> np.ndarray:
         try:
             code = {word: op_code(word) for word in set(words)}.__getitem__
         except TypeError:
-            code = op_code  # type: ignore[assignment]
+            code = op_code
         codes = np.fromiter(map(code, words), np.uint8, len(words))
     problem = "unknown op {}; the ops are alloc, free and release"
     _refuse((codes < 0) | (codes >= NO_OP), values, problem, places)
@@ -184,7 +184,7 @@ def _ids(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
     return np.array(ids, object if str in set(map(type, ids)) else np.int64)
 
 
-def _sizes(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
+def checked_sizes(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
     """Only an allocation has a size; every other event gets 0."""
     if values.dtype.kind == "f" and _whole_floats(values[op == OP_ALLOC]):
         values = np.where(op == OP_ALLOC, values, 0).astype(np.int64)

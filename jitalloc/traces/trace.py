@@ -114,7 +114,7 @@ class Stream:
         chunks = list(self)
         names = dict.fromkeys(name for chunk in chunks for name in chunk.columns)
         columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
-        return assemble(columns or {"op": [], "id": [], "size": []}, self.origin)
+        return assemble(columns or dict.fromkeys(("op", "id", "size"), np.empty(0)), self.origin)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save as `Trace.write` does, a chunk at a time."""

@@ -17,8 +17,8 @@ from jitalloc.traces.trace import Stream, Trace
 
 FORMATS = (
     "parquet",
-    "torch_snapshot",
     "csv",
+    "torch_snapshot",
     "paddle_profiler",
     "torch_profiler",
     "memray",
@@ -27,8 +27,8 @@ FORMATS = (
     "malloc_lab",
     "valgrind",
     "bfc_log",
-    "paddle_buddy_log",
     "paddle_auto_growth_log",
+    "paddle_buddy_log",
     "paddle_stats_log",
 )
 """In the order in which they are tried. Logs come last, since they may be searched at length."""
