@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from jitalloc.traces.formats.chrome.document import Document, Memory
+from jitalloc.traces.formats.chrome.document import OUT_OF_MEMORY, Document, Memory
 from jitalloc.traces.formats.chrome.events import Profiler, build_trace
 from jitalloc.traces.formats.devices import CPU
 from jitalloc.traces.formats.source import Source
@@ -40,7 +40,8 @@ def read(source: Source, device: int | str | None) -> Trace:
     document = Document(source)
     devices: dict[str, list[Memory]] = defaultdict(list)
     for event, each in zip(document.memory, document.arguments(_Arguments), strict=True):
-        memory = Memory(event, each.change, each.address, each.allocated, each.reserved)
+        failed = event.name == OUT_OF_MEMORY
+        memory = Memory(event, each.change, each.address, each.allocated, each.reserved, failed)
         devices[_name(each.kind, each.index) if each.kind else CPU].append(memory)
     capacities = _capacities(document.device_properties)
     return build_trace(document, _PROFILER, dict(sorted(devices.items())), device, capacities)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -36,7 +36,7 @@ class _Top(msgspec.Struct, rename="camel"):
     base_time_nanoseconds: int | None = None
 
 
-class Memory(NamedTuple):
+class Memory(msgspec.Struct, gc=False):
     """An allocation (`change` > 0), a free or a failed request, as either profiler has it."""
 
     event: Event
@@ -45,6 +45,7 @@ class Memory(NamedTuple):
     allocated: int | None
     """The device's total after it."""
     reserved: int | None
+    failed: bool = False
 
 
 class Document:

@@ -1,14 +1,15 @@
 """Makes a trace of one device's memory events."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
-from jitalloc.traces.formats.chrome.document import OUT_OF_MEMORY, Document, Memory
+from jitalloc.traces.formats.chrome.document import Document, Memory
 from jitalloc.traces.formats.chrome.operators import enclosing_stacks
-from jitalloc.traces.formats.chrome.pairing import Pairing, count_breaks, in_order
+from jitalloc.traces.formats.chrome.pairing import Pairing, in_order
 from jitalloc.traces.formats.devices import CPU, Activity, choose_device
 from jitalloc.traces.origin import FAILURE, UNKNOWN, Origin, Recording
 from jitalloc.traces.trace import Trace, assemble
@@ -21,6 +22,7 @@ CPU_ESTIMATE = (
     "tensors that would stay on the host."
 )
 _NO_ADDRESSES = "It has no addresses, so frees are paired by size and lifetimes are a guess."
+_failed = attrgetter("failed")
 _MISSING = "requested sizes, streams and segments, which a profiler does not record"
 
 
@@ -43,7 +45,7 @@ def build_trace(
     present = {name: Activity(any(map(_failed, each)), len(each)) for name, each in devices.items()}
     device, choice = choose_device(document.name, present, wanted)
     on_gpu = device.startswith("cuda:")
-    memory = in_order([each for each in devices[device] if on_gpu or not _failed(each)])
+    memory, breaks = in_order([each for each in devices[device] if on_gpu or not each.failed])
     _check(document, memory)
     pairing = Pairing(memory)
     if dropped := len(devices[device]) - len(memory):
@@ -82,39 +84,36 @@ def build_trace(
             missing=_MISSING,
         )
     repairs = {**document.repairs, **pairing.repairs}
-    notes = (*choice, *_notes(device, memory, rest))
+    notes = (*choice, *_notes(device, memory, rest, breaks))
     columns = {"op": op, "id": ids, "size": size, "time": time, "stack": stack}
     columns["address"] = np.where(op == OP_ALLOC, address[row], UNKNOWN)
     origin = Origin(document.name, profiler.format, device, stacks, recording, repairs, notes)
     return assemble(columns, origin)
 
 
-def _failed(memory: Memory) -> bool:
-    return memory.event.name == OUT_OF_MEMORY
-
-
 def _check(document: Document, memory: list[Memory]) -> None:
-    for event, change, _, allocated, reserved in memory:
-        if max(abs(change), abs(allocated or 0)) > MAX_SIZE or not 0 <= (reserved or 0) <= MAX_SIZE:
-            raise document.error(event, f"a size is not from 0 to {format_size(MAX_SIZE)}")
+    for each in memory:
+        sound = abs(each.change) <= MAX_SIZE and abs(each.allocated or 0) <= MAX_SIZE
+        if not (sound and 0 <= (each.reserved or 0) <= MAX_SIZE):
+            raise document.error(each.event, f"a size is not from 0 to {format_size(MAX_SIZE)}")
 
 
 def _total_before(memory: list[Memory]) -> int:
     if not memory or memory[0].allocated is None:
         return 0
-    return memory[0].allocated - (0 if _failed(memory[0]) else memory[0].change)
+    return memory[0].allocated - (0 if memory[0].failed else memory[0].change)
 
 
-def _notes(device: str, memory: list[Memory], rest: int) -> list[str]:
+def _notes(device: str, memory: list[Memory], rest: int, breaks: int) -> list[str]:
     notes = [CPU_ESTIMATE] if device == CPU else []
     if rest:
         notes.append(
             f"{format_size(rest)} was allocated before the profile and never freed in it. "
             "The file does not tell its blocks, so one allocation stands for them."
         )
-    if any(each.address is None and not _failed(each) for each in memory):
+    if any(each.address is None and not each.failed for each in memory):
         notes.append(_NO_ADDRESSES)
-    if breaks := count_breaks(memory):
+    if breaks:
         notes.append(
             f"The profiler's own total jumps at {breaks:,} events: it missed some, as it does "
             "on threads that it does not follow."

@@ -24,39 +24,44 @@ def enclosing_stacks(
     spans_of = by_thread(spans)
     frame_of = cache(_frame)
     numbers: dict[Stack, int] = {(): 0}
+
+    @cache
+    def number(names: tuple[object, ...]) -> int:
+        return numbers.setdefault(tuple(map(frame_of, names)), len(numbers))
+
     found = [0] * len(instants)
     for thread, rows in by_thread(instants).items():
         rows.sort()
         times = np.array([instants[row].ts for row in rows])
         waiting = _covering([spans[row] for row in spans_of.get(thread, ())], times)
-        running: list[tuple[float, Frame]] = []
+        running: list[tuple[float, object]] = []
         for row, now in zip(rows, times.tolist(), strict=True):
             while waiting and waiting[-1][0] <= now:
                 start, end, name = waiting.pop()
                 while running and running[-1][0] <= start:
                     running.pop()
-                running.append((end, frame_of(name)))
+                running.append((end, name))
             while running and running[-1][0] < now:
                 running.pop()
-            stack = tuple([frame for end, frame in running[: -MAX_DEPTH - 1 : -1] if end >= now])
-            found[row] = numbers.setdefault(stack, len(numbers))
+            innermost = running[: -MAX_DEPTH - 1 : -1]
+            found[row] = number(tuple([name for end, name in innermost if end >= now]))
     return found, tuple(numbers)
 
 
-def _covering(spans: list[Event], times: np.ndarray) -> list[tuple[float, float, str]]:
+def _covering(spans: list[Event], times: np.ndarray) -> list[tuple[float, float, object]]:
     """The spans that cover any of the times. The last is the earliest and outermost."""
     start = np.array([span.ts for span in spans], float)
     with np.errstate(over="ignore", invalid="ignore"):
         end = start + np.array([span.dur for span in spans], float)
     rows = np.flatnonzero(np.searchsorted(times, start) < np.searchsorted(times, end, "right"))
     rows = rows[np.lexsort((-end[rows], start[rows]))][::-1]
-    names = [str(spans[row].name) for row in rows.tolist()]
+    names = [spans[row].name for row in rows.tolist()]
     return list(zip(start[rows].tolist(), end[rows].tolist(), names, strict=True))
 
 
-def _frame(name: str) -> Frame:
+def _frame(label: object) -> Frame:
     """An operator has no file. Step numbers, durations and addresses would part equal stacks."""
-    name = _VARYING.sub("", name)
+    name = _VARYING.sub("", str(label))
     if call := _PYTHON_CALL.fullmatch(name):
         return Frame(call[1], int(call[2]), call[3])
     return Frame("", 0, name)

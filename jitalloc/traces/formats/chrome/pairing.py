@@ -1,33 +1,38 @@
 """Puts one device's memory events in order, and pairs each free with its allocation."""
 
 from collections import Counter, defaultdict
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, starmap
+from operator import attrgetter
 
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
-from jitalloc.traces.formats.chrome.document import OUT_OF_MEMORY, Memory
+from jitalloc.traces.formats.chrome.document import Memory
 
 EMPTY = "dropped memory events of 0 bytes"
 OVERWRITTEN = "blocks freed where their address was allocated again"
 UNSEEN = "dropped frees whose allocation was not recorded"
 _MAX_TIE = 64
+_TIME = attrgetter("event.ts")
 
 
-def in_order(memory: list[Memory]) -> list[Memory]:
-    """Sorted by time. Events of the same instant keep their order, unless their totals object."""
-    memory = sorted(memory, key=lambda each: each.event.ts or 0)
-    if not count_breaks(memory):
-        return memory
+def in_order(memory: list[Memory]) -> tuple[list[Memory], int]:
+    """The events by time, and how often a total is then not the one before plus the change.
+
+    Events of the same instant keep their order, unless their totals call for another.
+    """
+    memory = sorted(memory, key=_TIME)
+    if all(starmap(_follows, pairwise(memory))):
+        return memory, 0
     ordered: list[Memory] = []
-    for _, group in groupby(memory, key=lambda each: each.event.ts):
+    for _, group in groupby(memory, key=_TIME):
         tied = list(group)
         ordered += _chained(ordered[-1], tied) if ordered and len(tied) <= _MAX_TIE else tied
-    return ordered
+    return ordered, sum(not _follows(*pair) for pair in pairwise(ordered))
 
 
 def _follows(earlier: Memory, later: Memory) -> bool:
     if earlier.allocated is None or later.allocated is None:
         return True
-    change = 0 if later.event.name == OUT_OF_MEMORY else later.change
+    change = 0 if later.failed else later.change
     return earlier.allocated + change == later.allocated
 
 
@@ -39,11 +44,6 @@ def _chained(last: Memory, tied: list[Memory]) -> list[Memory]:
             return tied
         chain.append(rest.pop(row))
     return chain[1:]
-
-
-def count_breaks(memory: list[Memory]) -> int:
-    """How often a total is not the one before plus the event's bytes."""
-    return sum(not _follows(*pair) for pair in pairwise(memory))
 
 
 class Pairing:
@@ -61,10 +61,11 @@ class Pairing:
         at_address: dict[int, int | None] = {}
         of_size: dict[int, list[int]] = defaultdict(list)
         add = self.events.append
-        for row, (event, change, address, _, _) in enumerate(memory):
+        for row, each in enumerate(memory):
+            change, address = each.change, each.address
             if not change:
                 self.repairs[EMPTY] += 1
-            elif event.name == OUT_OF_MEMORY:
+            elif each.failed:
                 add((OP_ALLOC, row, row))
             elif change > 0:
                 if address is None:

@@ -140,8 +140,9 @@ class _Events:
         return np.searchsorted(self._entry, entries)
 
     def _stacks_of(self, entries: np.ndarray) -> list[int]:
-        rows, number = self._snapshot.entries.records.rows, self._snapshot.stacks.number
-        return [number(rows[entry].get("frames")) for entry in entries.tolist()]
+        return self._snapshot.stacks.numbers(
+            self._snapshot.entries.records.some(entries).values("frames")
+        )
 
     def _stacks_of_blocks(self, lives: Lifetimes) -> np.ndarray:
         snapshot, stack = self._snapshot, np.zeros(len(lives.born), np.int64)

@@ -1,5 +1,6 @@
 """Numbers the call stacks of a snapshot, each distinct one once."""
 
+from collections.abc import Iterable
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -10,6 +11,10 @@ from jitalloc.errors import TraceError
 from jitalloc.traces.origin import Frame, Stack
 
 _FIELDS = itemgetter(*Frame._fields)
+_PLAIN = {str, int, type(None)}
+_DEEP, _WIDE = 1024, 16
+"""Stacks with more frames, or frames with more keys, are not worth a guess."""
+_NO_GUESS = (None, 0)
 _NO_FRAME = {"filename": "??", "line": 0, "name": "??"}
 
 
@@ -22,7 +27,36 @@ class StackTable:
         self._by_fields: dict[tuple[Any, ...], int] = {(): 0}
         self._by_key: dict[object, int] = {}
         self._by_list: dict[int, int] = {}
+        self._flat: dict[int, Any] = {}
         self._frames: dict[tuple[Any, ...], Frame] = {}
+
+    def numbers(self, many: Iterable[Any]) -> list[int]:
+        """The number of each, quickly if they come in the order in which a program ran.
+
+        Programs loop, so a stack is first compared with the one that last came after the same
+        stack. Lists of the very same frames compare without a look at any frame.
+        """
+        found, number = [], 0
+        came_after: dict[int, tuple[Any, int]] = {}
+        for frames in many:
+            if type(frames) is list and len(frames) < _DEEP:
+                context = number * _DEEP + len(frames)
+                guess, number = came_after.get(context, _NO_GUESS)
+                if guess != frames:
+                    number = self.number(frames)
+                    came_after[context] = self._comparable(number, frames), number
+            else:
+                number = self.number(frames)
+            found.append(number)
+        return found
+
+    def _comparable(self, number: int, frames: list[Any]) -> Any:
+        """Frames to compare others with. Nested values could make a comparison endless."""
+        if number not in self._flat:
+            narrow = max(map(len, frames), default=0) <= _WIDE
+            values = chain.from_iterable(frame.values() for frame in frames)
+            self._flat[number] = frames if narrow and set(map(type, values)) <= _PLAIN else None
+        return self._flat[number]
 
     def number(self, frames: Any) -> int:
         """The number of a `frames` value: a list, undecoded JSON or None."""
@@ -58,7 +92,7 @@ class StackTable:
                 fields = tuple(
                     tuple(frame.get(*field) for field in _NO_FRAME.items()) for frame in frames
                 )
-            if set(map(type, chain.from_iterable(fields))) <= {str, int, type(None)}:
+            if set(map(type, chain.from_iterable(fields))) <= _PLAIN:
                 return fields
         except (TypeError, AttributeError, ValueError, RecursionError, msgspec.DecodeError):
             pass
