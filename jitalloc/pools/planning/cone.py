@@ -38,14 +38,13 @@ def cut_cone(
     first, stop = ranks.reshape(2, -1)
     part = Problem(first, stop, problem.size[buffers], problem.padded[buffers], len(edges) - 1)
     nearby = (problem.first < edges[-1]) & (problem.stop > edges[0])
-    under = np.setdiff1d(np.flatnonzero(nearby), buffers, assume_unique=True)
-    floors = np.zeros(part.sections, np.int64)
-    _lay_floors(
-        np.maximum(np.searchsorted(edges, problem.first[under], "right") - 1, 0),
-        np.minimum(np.searchsorted(edges, problem.stop[under]), part.sections),
-        offsets[under] + problem.padded[under],
-        floors,
-    )
+    under = nearby.copy()
+    under[buffers] = False
+    piece = np.searchsorted(edges[1:-1], np.arange(problem.sections), "right")
+    below = problem.take(under)
+    first, stop = piece[below.first], piece[below.stop - 1] + 1
+    below = Problem(first, stop, below.size, below.padded, part.sections)
+    floors = below.greatest_by_section(offsets[under] + below.padded)
     return Cone(buffers, part, floors, nearby)
 
 
@@ -60,10 +59,3 @@ def _above(first: np.ndarray, stop: np.ndarray, tip: int, rows: np.ndarray) -> i
             begin, end, rows[count] = min(begin, first[row]), max(end, stop[row]), row
             count += 1
     return count
-
-
-@entry
-def _lay_floors(first: np.ndarray, stop: np.ndarray, top: np.ndarray, floors: np.ndarray) -> None:
-    for buffer in range(len(first)):
-        for section in range(first[buffer], stop[buffer]):
-            floors[section] = max(floors[section], top[buffer])

@@ -87,7 +87,7 @@ class Packer:
         cells = np.zeros((4, max(count, sections) + 1), np.int64)
         cells[_FLOOR, :sections], cells[_LEFT, :sections] = floors, problem.live(padded)
         cells[_CROSSING, :sections] = live - np.diff(born)
-        cells[_LOWEST, :count] = 2 * problem.highest(floors)
+        cells[_LOWEST, :count] = 2 * problem.greatest_by_buffer(floors)
         member_at = np.concatenate([[0], np.cumsum(live)])
         members = np.empty(member_at[-1], np.int32)
         _list_members(first, stop, member_at.copy(), members)

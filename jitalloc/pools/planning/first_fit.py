@@ -20,7 +20,7 @@ _SLICE = 1 << 21
 
 
 def first_fit(problem: Problem, order: np.ndarray, beat: int, budget: int) -> np.ndarray | None:
-    """The offsets, or None once the plan reaches the height `beat` or takes `budget` steps."""
+    """The offsets, or None once the plan reaches `beat` or is set to take over `budget` steps."""
     leaves = 1 << (problem.sections - 1).bit_length()
     sets = np.zeros((4 * leaves, 3), np.int64)
     ranges = np.empty((4 * len(order), 2), np.int64)
@@ -32,7 +32,7 @@ def first_fit(problem: Problem, order: np.ndarray, beat: int, budget: int) -> np
             problem, order[done:], offsets, sets, ranges, used, scratch
         )
         new, done, steps = order[done : done + placed], done + placed, steps + work
-        if steps >= budget or (offsets[new] + problem.size[new] >= beat).any():
+        if steps * len(order) > budget * done or (offsets[new] + problem.size[new] >= beat).any():
             return None
         if done == len(order):
             return offsets

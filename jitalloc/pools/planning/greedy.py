@@ -6,8 +6,8 @@ from jitalloc.pools.planning.first_fit import first_fit
 from jitalloc.pools.planning.problem import Problem
 from jitalloc.pools.planning.skyline import skyline
 
-_STEPS, _STEPS_PER_BUFFER = 1 << 24, 256
-"""What first fit may spend. It needs more only when thousands of gaps are open at once."""
+_BUDGET = 1 << 26
+"""The steps that first fit may take: under a second, where its worst case is quadratic."""
 
 
 def greedy(problem: Problem, enough: int) -> np.ndarray:
@@ -17,6 +17,5 @@ def greedy(problem: Problem, enough: int) -> np.ndarray:
     height = problem.height(offsets)
     if height <= enough:
         return offsets
-    budget = _STEPS + _STEPS_PER_BUFFER * len(offsets)
-    lower = first_fit(problem, np.argsort(-problem.size, kind="stable"), height, budget)
+    lower = first_fit(problem, np.argsort(-problem.size, kind="stable"), height, _BUDGET)
     return offsets if lower is None else lower

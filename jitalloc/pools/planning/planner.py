@@ -1,6 +1,7 @@
 """`plan` and the `Plan` that it returns."""
 
 import numbers
+import sys
 import time
 from dataclasses import dataclass
 
@@ -16,6 +17,9 @@ from jitalloc.traces.trace import Stream, Trace
 from jitalloc.units import Size, format_size, parse_size
 
 PLANNERS = ("basic", "greedy", "search")
+
+_VALIDATION = 3
+"""The time that the search leaves for validation, as a multiple of that of making the problem."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,6 +77,7 @@ def plan(
     offsets = np.zeros(len(size), np.int64)
     rows = np.flatnonzero(size)
     lower, upper, size = lower[rows], upper[rows], size[rows]
+    read = time.monotonic()
     problem = make_problem(lower, upper, size, alignment)
     bound = problem.bound()
     if planner == "basic" or not len(rows):
@@ -80,8 +85,10 @@ def plan(
     elif planner == "greedy":
         found = greedy(problem, bound)
     else:
-        # The validation is much the same work as the preparation, and needs its time too.
-        seconds = float(time_limit) - 2 * (time.monotonic() - start)
+        now = time.monotonic()
+        seconds = (
+            float(min(time_limit, sys.float_info.max)) - (now - start) - _VALIDATION * (now - read)
+        )
         found, bound = search(problem, capacity, seconds)
     validate(lower, upper, size, found, alignment)
     offsets[rows] = found

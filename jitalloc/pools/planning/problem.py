@@ -50,13 +50,24 @@ class Problem(NamedTuple):
         np.subtract.at(change, self.stop, sizes)
         return np.cumsum(change[:-1])
 
-    def highest(self, values: np.ndarray) -> np.ndarray:
+    def greatest_by_buffer(self, values: np.ndarray) -> np.ndarray:
         """For each buffer, the greatest of `values` over its sections. Costs O(n log n)."""
         found, span, width = np.empty(len(self.first), values.dtype), self.stop - self.first, 1
         while width <= span.max():
             rows = np.flatnonzero((width <= span) & (span < 2 * width))
             found[rows] = np.maximum(values[self.first[rows]], values[self.stop[rows] - width])
             values, width = np.maximum(values[:-width], values[width:]), 2 * width
+        return found
+
+    def greatest_by_section(self, values: np.ndarray) -> np.ndarray:
+        """For each section, the greatest of `values` over its buffers, or 0. Costs O(n log n)."""
+        found, span = np.zeros(self.sections, values.dtype), self.stop - self.first
+        for level in reversed(range(self.sections.bit_length())):
+            # Each entry now stands for the `width` sections that begin with its own.
+            width, rows = 1 << level, np.flatnonzero(span >> level == 1)
+            found[width:] = np.maximum(found[width:], found[:-width])
+            np.maximum.at(found, self.first[rows], values[rows])
+            np.maximum.at(found, self.stop[rows] - width, values[rows])
         return found
 
     def height(self, offsets: np.ndarray) -> int:
@@ -69,9 +80,13 @@ def make_problem(lower: np.ndarray, upper: np.ndarray, size: np.ndarray, alignme
     padded = -(-size // alignment) * alignment
     if padded.sum(dtype=float) > MAX_TOTAL:
         raise ArgumentError(f"the buffers sum to more than the limit of {format_size(MAX_TOTAL)}")
-    ends = np.sort(upper)
-    moments, first = np.unique(ends[np.searchsorted(ends, lower, "right")], return_inverse=True)
-    return Problem(first, np.searchsorted(moments, upper, "right"), size, padded, len(moments))
+    births, deaths = np.argsort(lower), np.argsort(upper)
+    ends, first, stop = upper[deaths], np.empty_like(lower), np.empty_like(upper)
+    # A section is the moment before the first death that follows a birth.
+    next_ends = ends[np.searchsorted(ends, lower[births], "right")]
+    moments, first[births] = np.unique(next_ends, return_inverse=True)
+    stop[deaths] = np.searchsorted(moments, ends, "right")
+    return Problem(first, stop, size, padded, len(moments))
 
 
 def validate(

@@ -12,7 +12,9 @@ import numpy as np
 from jitalloc.engine.jit import entry, inlined, kernel
 from jitalloc.pools.planning.problem import ENDLESS, NONE, Problem
 
-_RANK, _FIRST, _STOP = range(3)  # of a node's buffers: the least, the greatest and the least
+# Of a node's buffers: the least rank, that buffer's sections, and the bounds on all their sections.
+_RANK, _FIRST, _STOP, _LATEST_FIRST, _EARLIEST_STOP = range(5)
+_NO_RANK = np.iinfo(np.int32).max
 _HEIGHT, _END, _BEGIN_OF_LEFT = range(3)  # of the stretch of skyline that begins at a section
 _DEEPEST = 64
 _SLICE = 1 << 13
@@ -27,8 +29,8 @@ def skyline(
     first, stop, padded = problem.first[order], problem.stop[order], problem.padded[order]
     leaves = 1 << (count - 1).bit_length()
     leaf = np.empty(count, np.int64)
-    leaf[np.argsort(_spread(first) << 1 | _spread(stop))] = np.arange(leaves, leaves + count)
-    tree = np.empty((2 * leaves, 3), np.int64)
+    leaf[np.argsort(_spread(first) | _spread(stop) << 1)] = np.arange(leaves, leaves + count)
+    tree = np.empty((2 * leaves, 5), np.int32)
     _plant(tree, leaf, first, stop)
     line = np.zeros((problem.sections + 1, 3), np.int64)
     line[0, _END], line[-1, _HEIGHT] = problem.sections, ENDLESS
@@ -50,16 +52,24 @@ def _spread(values: np.ndarray) -> np.ndarray:
 
 
 @inlined
+def _hold(tree: np.ndarray, node: int, rank: int, first: int, stop: int) -> None:
+    tree[node, _RANK] = rank
+    tree[node, _FIRST] = tree[node, _LATEST_FIRST] = first
+    tree[node, _STOP] = tree[node, _EARLIEST_STOP] = stop
+
+
+@inlined
 def _empty(tree: np.ndarray, node: int) -> None:
-    tree[node, _RANK], tree[node, _FIRST], tree[node, _STOP] = ENDLESS, NONE, ENDLESS
+    _hold(tree, node, _NO_RANK, NONE, _NO_RANK)
 
 
 @inlined
 def _gather(tree: np.ndarray, node: int) -> None:
     left, right = 2 * node, 2 * node + 1
-    tree[node, _RANK] = min(tree[left, _RANK], tree[right, _RANK])
-    tree[node, _FIRST] = max(tree[left, _FIRST], tree[right, _FIRST])
-    tree[node, _STOP] = min(tree[left, _STOP], tree[right, _STOP])
+    least = left + (tree[right, _RANK] < tree[left, _RANK])
+    _hold(tree, node, tree[least, _RANK], tree[least, _FIRST], tree[least, _STOP])
+    tree[node, _LATEST_FIRST] = max(tree[left, _LATEST_FIRST], tree[right, _LATEST_FIRST])
+    tree[node, _EARLIEST_STOP] = min(tree[left, _EARLIEST_STOP], tree[right, _EARLIEST_STOP])
 
 
 @entry
@@ -68,24 +78,22 @@ def _plant(tree: np.ndarray, leaf: np.ndarray, first: np.ndarray, stop: np.ndarr
     for node in range(leaves + len(leaf), len(tree)):
         _empty(tree, node)
     for rank, node in enumerate(leaf):
-        tree[node, _RANK], tree[node, _FIRST], tree[node, _STOP] = rank, first[rank], stop[rank]
+        _hold(tree, node, rank, first[rank], stop[rank])
     for node in range(leaves - 1, 0, -1):
         _gather(tree, node)
 
 
 @kernel
-def _first_within(
-    tree: np.ndarray, leaf: np.ndarray, begin: int, end: int, waiting: np.ndarray
-) -> int:
-    """The least rank among the buffers that live within [begin, end), or `ENDLESS`."""
-    best, count, waiting[0] = ENDLESS, 1, 1
+def _first_within(tree: np.ndarray, begin: int, end: int, waiting: np.ndarray) -> int:
+    """The least rank among the buffers that live within [begin, end), or `_NO_RANK`."""
+    best, count, waiting[0] = _NO_RANK, 1, 1
     while count:
         count -= 1
         node = waiting[count]
         rank = tree[node, _RANK]
-        if rank >= best or tree[node, _FIRST] < begin or tree[node, _STOP] > end:
+        if rank >= best or tree[node, _LATEST_FIRST] < begin or tree[node, _EARLIEST_STOP] > end:
             continue
-        if tree[leaf[rank], _FIRST] >= begin and tree[leaf[rank], _STOP] <= end:
+        if tree[node, _FIRST] >= begin and tree[node, _STOP] <= end:
             best = rank
         else:
             sooner = 2 * node + (tree[2 * node, _RANK] != rank)
@@ -112,7 +120,7 @@ def _fill(
 ) -> int:
     """Walk downhill from a stretch and fill valleys. Returns where to go on, or `NONE`."""
     for _ in range(_SLICE):
-        if tree[1, _RANK] == ENDLESS:
+        if tree[1, _RANK] == _NO_RANK:
             return NONE
         height, end, left = line[begin, _HEIGHT], line[begin, _END], line[begin, _BEGIN_OF_LEFT]
         left_wall, right_wall = line[left, _HEIGHT] if begin else ENDLESS, line[end, _HEIGHT]
@@ -125,8 +133,8 @@ def _fill(
         elif right_wall < height:
             begin = end
         else:
-            rank = _first_within(tree, leaf, begin, end, waiting)
-            if rank == ENDLESS:
+            rank = _first_within(tree, begin, end, waiting)
+            if rank == _NO_RANK:
                 line[begin, _HEIGHT] = min(left_wall, right_wall)
                 continue
             offsets[rank], node = height, leaf[rank]

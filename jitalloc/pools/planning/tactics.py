@@ -20,6 +20,12 @@ _MOST_BUFFERS = 1 << 13
 _CONE_SIZES = 32, 2048
 _STEPS_PER_BUFFER = 4
 """The length of the shortest attempt."""
+_NOISE = 0.6
+"""The most that chance adds to a priority, which is a logarithm."""
+_MEMORY = 0.8
+_CONE_ATTEMPTS = 3
+_BOOST, _FADE = 1.2, 0.98
+"""In each refill, the factor on a section that is too high, and the power on every weight."""
 _SLICE = 1 << 20
 """Buffers times steps between looks at the clock: some milliseconds."""
 
@@ -64,7 +70,7 @@ def pack_cones(race: Race, random: Generator) -> Iterator[bool]:
         verdict = IMPOSSIBLE
         if goal < height and not race.over():
             attempts = _Attempts(race, cone.problem, cone.floors, random)
-            for _ in range(3):
+            for _ in range(_CONE_ATTEMPTS):
                 verdict = attempts.run(_aim(goal, height, random))
                 if verdict == PACKED:
                     break
@@ -86,8 +92,8 @@ def refill(race: Race, random: Generator) -> Iterator[bool]:
             return
         tops = offsets + problem.size
         limit = race.goal + (min(race.height, tops.max()) - race.goal) * random.uniform(0.5, 1)
-        weight *= np.where(problem.live(tops > limit) > 0, 1.2, 1)
-        weight = (weight / weight.min()) ** 0.98
+        weight[problem.live((tops > limit).astype(np.int64)) > 0] *= _BOOST
+        weight = (weight / weight.min()) ** _FADE
         took = time.monotonic() - start
         yield race.offer(offsets)
 
@@ -112,21 +118,23 @@ class _Attempts:
         self._race, self._random, self._lengths = race, random, _luby()
         load = floors + problem.live(problem.padded)
         span, size = np.log(problem.stop - problem.first), np.log(problem.size)
-        crowding = problem.highest(load) / load.max()
+        crowding = problem.greatest_by_buffer(load) / load.max()
+        # The longest-lived first, the largest area first, and the fullest sections first.
         self._priorities = span + size / 100, span + size, span + size / 3 + 30 * crowding
 
     def run(self, height: int) -> int:
         """The verdict on that height, which is undecided if steps or time run out."""
-        race, (order, flush, gravity, noise) = self._race, self._random.random(4)
-        priority = self._priorities[int(3 * order)]
+        race, random = self._race, self._random
+        order, flush, gravity = random.integers(3, size=3)
+        priority = self._priorities[order]
         style = Style(
             capacity=height,
             ceiling=race.ceiling(height),
-            priority=priority + 0.6 * noise * self._random.random(len(priority)),
-            flush=(0.0, 1.0, 3.0)[int(3 * flush)],
-            gravity=(0.0, 1e2, 1e9)[int(3 * gravity)] / height,
+            priority=priority + random.uniform(0, _NOISE * random.random(), len(priority)),
+            flush=(0.0, 1.0, 3.0)[flush],
+            gravity=(0.0, 1e2, 1e9)[gravity] / height,
         )
-        self.packer.restart(memory=0.8)
+        self.packer.restart(_MEMORY)
         steps = next(self._lengths) * _STEPS_PER_BUFFER * len(priority)
         verdict, stride = UNDECIDED, max(_SLICE // len(priority), 1)
         while verdict == UNDECIDED and steps > 0 and height < race.height and not race.over():
