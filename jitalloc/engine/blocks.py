@@ -4,6 +4,7 @@ A block's buddies are its neighbours in the segment, `heap.left[block]` and `hea
 The left row survives every split and merge, so a segment keeps its first row for life.
 """
 
+from jitalloc.engine.alignment import skip_to_aligned
 from jitalloc.engine.heap import FREE, HOLE, HUGE, INVALID, NONE, USED, Heap
 from jitalloc.engine.index import index, unindex
 from jitalloc.engine.jit import inlined, kernel, rarely
@@ -83,7 +84,7 @@ def data_offset(heap: Heap, block: int) -> int:
     """Where the user's pointer lies in the segment: past the header, and aligned if asked."""
     offset = offset_of(heap, block) + heap.header
     if heap.alignment:
-        offset += -(heap.segment_base[heap.segment[block]] + offset) & (heap.alignment - 1)
+        offset += skip_to_aligned(heap.segment_base[heap.segment[block]] + offset, heap.alignment)
     return offset
 
 

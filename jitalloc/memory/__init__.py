@@ -1,0 +1,21 @@
+"""Real memory: system allocators, the arena that a policy manages, and tensors on it."""
+
+from jitalloc.memory.aligned import AlignedAllocator
+from jitalloc.memory.arena import Arena
+from jitalloc.memory.cpu import CPUAllocator
+from jitalloc.memory.cuda import CUDAPinnedAllocator, GPUAllocator
+from jitalloc.memory.device import DeviceArray
+from jitalloc.memory.system import SystemAllocator
+from jitalloc.memory.tensor import Holder, Tensor
+
+__all__ = [
+    "AlignedAllocator",
+    "Arena",
+    "CPUAllocator",
+    "CUDAPinnedAllocator",
+    "DeviceArray",
+    "GPUAllocator",
+    "Holder",
+    "SystemAllocator",
+    "Tensor",
+]

@@ -1,0 +1,55 @@
+"""Paddle's AlignedAllocator, over real memory."""
+
+from typing import Any
+
+from jitalloc.engine.alignment import skip_to_aligned
+from jitalloc.errors import StateError
+from jitalloc.memory.device import BYTE, Memory, address_of, as_bytes, view
+from jitalloc.memory.system import NOT_LIVE, SystemAllocator, as_system
+from jitalloc.policies import settings
+from jitalloc.units import Size, parse_size
+
+ALIGNMENT = settings.size(None, least=1, power_of_two=True)
+
+
+class AlignedAllocator:
+    """A system allocator whose memory starts at a multiple of `alignment`, a power of two."""
+
+    def __init__(self, underlying: SystemAllocator, alignment: Size) -> None:
+        self.underlying = as_system(underlying)
+        self.alignment: int = ALIGNMENT.parse("alignment", alignment)
+        self._live: dict[int, tuple[Memory, Any]] = {}
+
+    @property
+    def thread_safe(self) -> bool:
+        """That of the underlying allocator, or False if it does not say."""
+        return getattr(self.underlying, "thread_safe", False)
+
+    @property
+    def device(self) -> int | None:
+        return getattr(self.underlying, "device", None)
+
+    def allocate(self, size: Size) -> tuple[Any, int]:
+        """Ask for `size + alignment`, and give all of that from its first aligned byte on."""
+        whole, index = self.underlying.allocate(parse_size(size) + self.alignment)
+        data = as_bytes(whole)
+        skip = skip_to_aligned(address_of(data), self.alignment)
+        memory = view((data.nbytes - skip,), BYTE, data, skip)
+        self._live[id(memory)] = memory, whole
+        return memory, index
+
+    def free(self, memory: Any, index: int) -> None:
+        """Free the underlying memory. Raises `StateError` for what `allocate` did not give."""
+        if memory is None:
+            return
+        entry = self._live.pop(id(memory), None)
+        if entry is None:
+            raise StateError(NOT_LIVE)
+        try:
+            self.underlying.free(entry[1], index)
+        except Exception:
+            self._live[id(memory)] = entry
+            raise
+
+    def __repr__(self) -> str:
+        return f"AlignedAllocator({self.underlying!r}, {self.alignment})"

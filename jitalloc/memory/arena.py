@@ -1,0 +1,223 @@
+"""Real memory, managed by the same compiled policies that a simulation runs."""
+
+import functools
+import operator
+from collections.abc import Callable
+from sys import is_finalizing
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.check import check
+from jitalloc.engine.heap import SEGMENT_ALIGNMENT, Heap
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.errors import ArgumentError, StateError
+from jitalloc.memory import gate
+from jitalloc.memory.aligned import ALIGNMENT
+from jitalloc.memory.core import Core, Lease, Result
+from jitalloc.memory.cpu import CPUAllocator
+from jitalloc.memory.device import DeviceArray, view
+from jitalloc.memory.fitting import fitted
+from jitalloc.memory.lock import LOCK
+from jitalloc.memory.recording import trace_of
+from jitalloc.memory.segments import Segments
+from jitalloc.memory.shapes import Shape, ShapeLike, as_dims, as_dtype, byte_count
+from jitalloc.memory.system import SystemAllocator, as_system
+from jitalloc.policies.allocator import Block, Stats, stats_of
+from jitalloc.policies.registry import DEFAULT, PolicyLike
+from jitalloc.policies.registry import policy as as_policy
+from jitalloc.traces.trace import Trace
+from jitalloc.units import MAX_SIZE, MiB, Size, format_size, parse_size
+
+_FREE_AT_ONCE = MiB
+"""A smaller array's death is only noted, by C code, which is quicker and cannot lose a Ctrl-C."""
+
+
+def _layout(shape: Any, dtype: Any) -> tuple[Shape, np.dtype, int]:
+    dims, dtype = as_dims(shape), as_dtype(dtype)
+    return dims, dtype, byte_count(dims, dtype)
+
+
+_known_layout = functools.lru_cache(4096)(_layout)
+
+
+class Arena:
+    """Arrays and raw blocks, placed by `policy` in segments from `system` (the CPU by default).
+
+    It never holds more than `capacity` bytes, which defaults to the system allocator's limit.
+    Every block starts at a multiple of `alignment`. With `record=True` it keeps a `trace()`.
+    It is thread-safe, and a live array's memory is never reused or unmapped.
+    """
+
+    def __init__(
+        self,
+        capacity: Size | None = None,
+        policy: PolicyLike = DEFAULT,
+        system: SystemAllocator | None = None,
+        *,
+        alignment: Size = 64,
+        record: bool = False,
+    ) -> None:
+        self.system = CPUAllocator() if system is None else as_system(system)
+        self.device: int | None = getattr(system, "device", None)
+        """The number of the GPU that the memory is on; None for the host."""
+        capacity = getattr(system, "limit", None) if capacity is None else capacity
+        self.capacity = None if capacity is None else parse_size(capacity, "capacity")
+        policy = as_policy(policy)
+        alignment = ALIGNMENT.parse("alignment", alignment)
+        self.alignment: int = max(alignment, policy.settings["align"] or 1)
+        if self.alignment > SEGMENT_ALIGNMENT:
+            most = format_size(SEGMENT_ALIGNMENT)
+            raise ArgumentError(f"an arena's alignment is at most {most}, not {self.alignment}")
+        self.policy = fitted(policy, self.capacity, self.alignment)
+        """The policy with the settings that the arena added: the one to replay its trace with."""
+        segments = Segments(self.system, self.alignment)
+        self._core = core = Core(self.policy, self.capacity, segments, bool(record))
+        # The quick paths find everything here, one attribute away.
+        self._pointer, self._run, self._place = core.gate._pointer, core.run, gate.place.direct(2)
+        self._dead, self._leases, self._windows = core.dead, core.leases, segments.windows
+        self._note_death = core.dead.append
+        self._view: Callable[..., Any] = np.ndarray if self.device is None else view
+
+    def empty(self, shape: ShapeLike, dtype: Any = "float64") -> Any:
+        """An uninitialised C-contiguous array, whose block is freed when its last view dies.
+
+        It is a NumPy array, or on a GPU a `DeviceArray`. Raises `OutOfMemory` if there is no room
+        even after giving back idle segments.
+        """
+        try:
+            shape, dtype, size = _known_layout(shape, dtype)
+        except TypeError:  # not hashable
+            shape, dtype, size = _layout(shape, dtype)
+        if not size:
+            return self._nothing(shape, dtype)
+        on_death = self._note_death if size < _FREE_AT_ONCE else self._core.free_now
+        handle = 0
+        with LOCK:
+            if self._dead:
+                self._core.collect()
+            try:
+                # A plain call could be interrupted before its result was stored, and leak it.
+                [(handle, segment, offset)] = map(self._place, (self._pointer,), (size,))
+                if handle < 0:
+                    handle = self._core.finish_allocation(size, handle)
+                    segment, offset = self._core.locate(handle)
+                    on_death = self._core.free_now  # its segment may go back with it
+                array = self._view(shape, dtype, self._windows[segment], offset)
+                lease = Lease(array, on_death)
+                lease.handle = handle
+                self._leases[handle] = lease
+            except BaseException:
+                self._core.discard(handle)
+                raise
+        return array
+
+    def allocate(self, size: Size) -> int:
+        """The handle of a raw block, which lasts until `free` or the end of the arena."""
+        if type(size) is not int or not 0 <= size <= MAX_SIZE:
+            size = parse_size(size)
+        with LOCK:
+            if self._dead:
+                self._core.collect()
+            handle = self._run(self._pointer, OP_ALLOC, size)
+            return handle if handle > 0 else self._core.finish_allocation(size, handle)
+
+    def free(self, handle: int) -> None:
+        """Free a raw block. Raises `StateError`, and changes nothing, if it is not a live one."""
+        if type(handle) is not int or not 0 < handle < 2**63 or handle in self._leases:
+            handle = self._raw(handle)
+        if is_finalizing():  # a daemon thread may have stopped with the lock
+            return
+        with LOCK:
+            if self._dead:
+                self._core.collect()
+            if outcome := self._run(self._pointer, OP_FREE, handle):
+                self._core.finish_free(handle, outcome)
+
+    def address(self, handle: int) -> int:
+        """A raw block's pointer; 0 for a request of no bytes."""
+        return self.block(handle).address
+
+    def block(self, handle: int) -> Block:
+        """Where a raw block lies."""
+        with LOCK:
+            return self._core.alone(lambda: self._core.block(self._raw(handle)))
+
+    def release(self) -> int:
+        """Give idle segments back, if the policy does, and return how many bytes that was."""
+        with LOCK:
+            self._core.sweep()
+            return self._core.step(OP_RELEASE)
+
+    def stats(self) -> Stats:
+        """Takes O(blocks)."""
+        return self._read(stats_of)
+
+    def blocks(self) -> dict[str, np.ndarray]:
+        """The block table: `segment`, `offset`, `size`, `requested`, `state` and `index`."""
+        return self._read(Heap.block_table)
+
+    def check(self) -> None:
+        """Verify every invariant. Raises `StateError`, which names the row that is corrupt."""
+        self._read(check)
+
+    def trace(self) -> Trace:
+        """Every event so far, even after `close`. Needs `record=True`."""
+        core = self._core
+        if not core.gate.event_rows:
+            raise StateError("the arena keeps no trace: make it with record=True")
+        with LOCK:
+            if not self.closed:
+                core.sweep()
+            log = core.gate.table().copy()
+        return trace_of(log, self.policy, self.capacity, self.device, core.segments.refusals)
+
+    def close(self) -> None:
+        """End all raw blocks, and give each segment back as soon as no array lies in it."""
+        if not is_finalizing():
+            with LOCK:
+                if not self.closed:
+                    self._core.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._core.gate.state == gate.CLOSED
+
+    def __enter__(self) -> "Arena":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("an arena holds addresses, so it cannot be copied or pickled")
+
+    def __repr__(self) -> str:
+        if self.closed:
+            return f"<Arena {self.policy}: closed>"
+        with LOCK:
+            self._core.collect()
+            held = format_size(self._core.heap.allocated), format_size(self._core.heap.reserved)
+        return f"<Arena {self.policy}: {held[0]} allocated, {held[1]} reserved>"
+
+    def _read(self, reader: Callable[[Heap], Result]) -> Result:
+        with LOCK:
+            self._core.sweep()
+            return self._core.alone(reader, self._core.heap)
+
+    def _raw(self, handle: Any) -> int:
+        try:
+            number = operator.index(handle)
+        except TypeError:
+            kind = type(handle).__name__
+            raise ArgumentError(f"a handle is the int that allocate gave, not a {kind}") from None
+        with LOCK:
+            self._core.require_raw(number)
+        return number
+
+    def _nothing(self, shape: Shape, dtype: np.dtype) -> Any:
+        if self.closed:
+            self._core.require_open()
+        if self.device is None:
+            return np.empty(shape, dtype)
+        return DeviceArray(0, shape, dtype, self.device)

@@ -1,0 +1,25 @@
+"""An arena's log as a Trace."""
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_NAMES
+from jitalloc.memory.gate import FORGOTTEN
+from jitalloc.policies.model import Policy
+from jitalloc.traces.origin import Origin, Recording
+from jitalloc.traces.trace import Trace, assemble
+
+
+def trace_of(
+    log: np.ndarray, policy: Policy, capacity: int | None, device: int | None, refusals: int
+) -> Trace:
+    """`refusals` counts the segments that the capacity allowed but the system did not give."""
+    op, handles, size = log[log[:, 0] != FORGOTTEN].T
+    id = np.unique(handles, return_inverse=True)[1]
+    note = f"The system allocator refused {refusals:,} segments, which a replay may be given."
+    origin = Origin(
+        source="arena",
+        device="cpu" if device is None else f"cuda:{device}",
+        recording=Recording(policy.name, dict(policy._changed), capacity),
+        notes=(note,) if refusals else (),
+    )
+    return assemble({"op": np.array(OP_NAMES)[op], "id": id, "size": size}, origin)

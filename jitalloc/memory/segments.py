@@ -1,0 +1,100 @@
+"""The real memory behind a heap's segments."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.heap import NONE, Heap
+from jitalloc.engine.system import System
+from jitalloc.errors import StateError
+from jitalloc.memory.aligned import AlignedAllocator
+from jitalloc.memory.device import DeviceArray, address_of, as_bytes
+from jitalloc.memory.lock import LOCK
+from jitalloc.memory.system import SystemAllocator
+
+
+class Segments(System):
+    """Gets segments from a system allocator.
+
+    Each has a *window*, which is the base of every array in it. A segment that the heap never
+    gives back returns to the system with its window's last reference, so arrays outlive the heap.
+    """
+
+    def __init__(self, system: SystemAllocator, alignment: int) -> None:
+        self.windows: dict[int, Any] = {}
+        self.refusal = ""
+        """What the system allocator said, if it has refused since this was cleared."""
+        self.refusals = 0
+        self._system, self._alignment = system, alignment
+        self._returns: dict[int, weakref.finalize] = {}
+
+    def get(self, segment: int, size: int) -> tuple[int, int] | None:
+        self.give_back(segment)  # what an interrupted call may have left in this row
+        system = self._system
+        try:
+            memory, index = system.allocate(size)
+        except MemoryError as error:
+            return self._refuse(str(error))
+        if memory is None:
+            return self._refuse("")
+        try:
+            window, address = _window(memory, size)
+        except BaseException:
+            system.free(memory, index)
+            raise
+        self._returns[segment] = weakref.finalize(window, _free, system, memory, index)
+        self._returns[segment].atexit = False
+        self.windows[segment] = window
+        if address % self._alignment:  # simulated segments are aligned, and a replay must agree
+            self._system = AlignedAllocator(system, self._alignment)
+            return self.get(segment, size)
+        return address, index
+
+    def give_back(self, segment: int) -> None:
+        if segment in self._returns:
+            self._returns.pop(segment)()
+        self.windows.pop(segment, None)
+
+    def mend(self, heap: Heap) -> None:
+        """Make the windows match the heap's segments. Takes O(1) if they do.
+
+        They differ only if a signal handler raised in a callback, before its first line or after
+        its last, where nothing can catch it.
+        """
+        if len(self.windows) == heap.system_allocations - heap.system_frees:
+            return
+        live = set(np.flatnonzero(heap.segment_first != NONE).tolist())
+        for segment in self.windows.keys() - live:
+            self.give_back(segment)
+        for segment in live - self.windows.keys():
+            place = self.get(segment, int(heap.segment_held[segment]))
+            if place is None:
+                raise StateError(f"an interrupt left a segment without memory: {self.refusal}")
+            heap.segment_base[segment], heap.segment_index[segment] = place
+
+    def abandon(self) -> None:
+        """Let each segment go as soon as no array lies in it."""
+        self._returns.clear()
+        self.windows.clear()
+
+    def _refuse(self, reason: str) -> Any:
+        self.refusal = reason or "the system allocator gave no memory"
+        self.refusals += 1
+        return None
+
+
+def _window(memory: Any, size: int) -> tuple[Any, int]:
+    data = as_bytes(memory)
+    if data.nbytes < size or (isinstance(data, np.ndarray) and not data.flags.writeable):
+        raise StateError(f"the system allocator did not give {size} writable bytes")
+    if isinstance(data, DeviceArray):
+        return data, data.address
+    # Were it an ndarray, NumPy would make it the base of views, which would outlive their block.
+    return (ctypes.c_ubyte * size).from_buffer(data.data), address_of(data)
+
+
+def _free(system: SystemAllocator, memory: Any, index: int) -> None:
+    with LOCK:
+        system.free(memory, index)

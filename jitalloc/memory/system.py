@@ -1,0 +1,86 @@
+"""What an arena asks of the source of its segments, and the bookkeeping that ours share."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from jitalloc.errors import ArgumentError, OutOfMemory, StateError
+from jitalloc.memory.device import Memory
+from jitalloc.memory.lock import LOCK
+from jitalloc.units import Size, format_size, parse_size
+
+NOT_LIVE = "the memory is already free, or is not from this allocator"
+
+
+@runtime_checkable
+class SystemAllocator(Protocol):
+    """A source of memory. It may also have `limit`, `device` and `thread_safe` attributes."""
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """Memory of at least `size` bytes, and an index. Raises `MemoryError` to refuse.
+
+        The memory is a writable array or buffer, or a `DeviceArray`; for size 0 it is None.
+        """
+
+    def free(self, memory: Any, index: int) -> None:
+        """Take back what `allocate` gave."""
+
+
+class CountingAllocator:
+    """A system allocator that keeps to a limit and refuses what it did not hand out."""
+
+    thread_safe = True
+    device: int | None = None
+    """The number of the GPU that the memory is on; None for the host."""
+
+    def __init__(self, index: int, limit: Size | None) -> None:
+        self.limit = None if limit is None else parse_size(limit, "limit")
+        """The most bytes that may be out at once."""
+        self.used = 0
+        """The bytes that are out."""
+        self._index = index
+        self._live: dict[int, tuple[Memory, int]] = {}
+
+    def allocate(self, size: Size) -> tuple[Any, int]:
+        """`size` bytes and the index. Raises `OutOfMemory`, and then nothing has changed."""
+        size = parse_size(size)
+        if size == 0:
+            return None, self._index
+        with LOCK:
+            if self.limit is not None and self.used + size > self.limit:
+                raise self._refusal(size, f"the limit is {format_size(self.limit)}")
+            memory = self._get(size)
+            self._live[id(memory)] = memory, size
+            self.used += size
+        return memory, self._index
+
+    def free(self, memory: Any, index: int) -> None:
+        """Take back what `allocate` gave. Anything else is an error that changes nothing."""
+        if memory is None:
+            return
+        with LOCK:
+            if id(memory) not in self._live:
+                raise StateError(NOT_LIVE)
+            if index != self._index:
+                raise ArgumentError(f"the memory has index {self._index}, not {index!r}")
+            self.used -= self._live.pop(id(memory))[1]
+            self._put(memory)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {format_size(self.used)} in use>"
+
+    def _refusal(self, size: int, reason: str) -> OutOfMemory:
+        return OutOfMemory(
+            f"{type(self).__name__} cannot allocate {format_size(size)}: "
+            f"{format_size(self.used)} is in use, and {reason}"
+        )
+
+    def _get(self, size: int) -> Memory:
+        raise NotImplementedError
+
+    def _put(self, memory: Any) -> None:
+        """Undo what cannot wait until the memory's last view dies."""
+
+
+def as_system(system: object) -> SystemAllocator:
+    if isinstance(system, type) or not isinstance(system, SystemAllocator):
+        raise ArgumentError(f"expected a system allocator such as CPUAllocator(), not {system!r}")
+    return system
