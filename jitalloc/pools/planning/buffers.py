@@ -1,6 +1,8 @@
 """Turns what a user gives into three checked columns: lower, upper and size."""
 
+import contextlib
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,12 +63,12 @@ def _allocations(trace: Trace) -> Buffers:
 
 
 def _flat(name: str, values: Any) -> np.ndarray:
-    try:
-        array = np.asarray(values)
-        if array.dtype.kind not in "iu" and isinstance(values, list | tuple):
-            array = np.asarray(values, dtype=object)  # a common type would round large integers
-    except ValueError:
-        array = np.empty(())
+    if isinstance(values, Sequence) and not isinstance(values, str | bytes):
+        if set(map(type, values)) <= {int, np.int64}:
+            with contextlib.suppress(OverflowError):
+                return np.array(values, np.int64)
+        return np.fromiter(values, object)  # a common type would round large integers
+    array = np.asarray(values)
     if array.ndim != 1:
         raise ArgumentError(f"{name} must be a flat sequence, one value a buffer")
     return array
