@@ -27,12 +27,12 @@ class _Framed(TypedDict, total=False):
     """Left as text, so that each distinct stack is decoded once."""
 
 
-class _Sized(_Framed):
-    size: Any
-
-
-class _Entry(_Sized, total=False):
+class _Action(_Framed):
     action: Any
+
+
+class _Entry(_Action, total=False):
+    size: Any
     addr: Any
     stream: Any
     time_us: Any
@@ -41,10 +41,14 @@ class _Entry(_Sized, total=False):
     category: Any
 
 
-class _Block(_Sized, total=False):
+class _State(_Framed):
+    state: Any
+
+
+class _Block(_State, total=False):
+    size: Any
     address: Any
     requested_size: Any
-    state: Any
     history: Any
 
 

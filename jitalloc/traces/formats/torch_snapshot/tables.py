@@ -199,7 +199,10 @@ def _entries(trace: Records, action: np.ndarray, stream: np.ndarray, pool: np.nd
     address = trace.addresses("addr", UNKNOWN)
     placed = (action != OOM) & (action < REMARK)
     trace.refuse(placed & (address == UNKNOWN), "addr is missing")
-    size = trace.sizes("size")
+    size = trace.sizes("size", 0)
+    for row in np.flatnonzero((size == 0) & (action < REMARK)).tolist():
+        if trace.rows[row].get("size") is None:
+            raise trace.error(row, "size is missing")
     time = np.maximum(trace.integers("time_us", UNKNOWN), UNKNOWN)
     return Entries(trace, action, np.where(placed, address, UNKNOWN), size, stream, pool, time)
 

@@ -1,0 +1,95 @@
+"""Reading snapshots and profiler traces, beside the standard library's loaders of the same files."""
+
+import gzip
+import json
+import pickle
+import shutil
+import tracemalloc
+
+import pytest
+
+from bench.timing import best_of
+from jitalloc.traces.formats import read_trace
+from tests.traces.formats.profiles import memory, profile, span
+from tests.traces.formats.torch_snapshot.writer import Job
+
+
+def write_snapshot(path, calls):
+    """With 60 frames a stack, which is usual where C++ frames are recorded."""
+    path.write_bytes(pickle.dumps(Job(seed=0, calls=calls, depth=60, keep_states=False).snapshot()))
+
+
+def write_profile(path, calls):
+    """With two operators for each memory event, as in a profile of the CPU."""
+    events = []
+    for call in range(calls):
+        ts, change, address = 10.0 * call + 0.125, 4096 * (-1) ** call, 2**40 + call // 2 % 999 * 64
+        args = {"args": {"External id": call, "Record function id": 0, "Ev Idx": call}}
+        events += [
+            span(f"aten::op{call % 50}", ts, 9) | args,
+            span("aten::empty", ts + 1, 5) | args,
+        ]
+        events.append(memory(ts + 2, change, address, max(change, 0), 2**21))
+    path.write_text(json.dumps(profile(*events), indent=1))
+
+
+def load_pickle(path):
+    with open(path, "rb") as file:
+        return pickle.load(file)
+
+
+def load_json(path):
+    with open(path, "rb") as file:
+        return json.load(file)
+
+
+FORMATS = {
+    "snapshot": (write_snapshot, 30_000, load_pickle, "pickle.load"),
+    "profile": (write_profile, 15_000, load_json, "json.load"),
+}
+
+
+def timed(benchmark, path):
+    benchmark.pedantic(read_trace, (path,), rounds=5, warmup_rounds=1)
+    return benchmark.stats["min"]
+
+
+def peak_memory(path):
+    tracemalloc.start()
+    try:
+        read_trace(path)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_large_file(kind, benchmark, report, tmp_path):
+    write, calls, load, peer_name = FORMATS[kind]
+    small, large = tmp_path / "small", tmp_path / "large"
+    write(small, calls)
+    write(large, 10 * calls)
+    ours, peer = timed(benchmark, large), best_of(lambda: load(large))
+    what = f"read a generated {kind} of {large.stat().st_size / 1e6:.0f} MB"
+    report(what, ours=ours, peer=peer, peer_name=peer_name)
+    growth = ours / best_of(lambda: read_trace(small))
+    report(f"time to read a {kind} ten times as large", value=growth, unit="x")
+    growth = peak_memory(large) / peak_memory(small)
+    report(f"memory to read a {kind} ten times as large", value=growth, unit="x")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("snapshot", "torch-snapshot/lm-train-midrun.pickle.gz"),
+        ("profile", "torch-profiler/cuda-ddp-rank1-unsorted.json.gz"),
+        ("profile", "torch-profiler/cpu-distilgpt2-adam.json.gz"),
+    ],
+)
+def test_a_real_file(kind, name, benchmark, report, shared, tmp_path):
+    path = tmp_path / "unpacked"
+    with gzip.open(shared / "traces" / name) as packed, open(path, "wb") as unpacked:
+        shutil.copyfileobj(packed, unpacked)
+    *_, load, peer_name = FORMATS[kind]
+    ours, peer = timed(benchmark, path), best_of(lambda: load(path))
+    report(f"read {name}, unpacked", ours=ours, peer=peer, peer_name=peer_name)
