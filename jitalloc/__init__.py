@@ -1,1 +1,66 @@
 """Replay allocation traces through exact, compiled models of real allocators."""
+
+from jitalloc import kit, memory
+from jitalloc.analysis.capacity import min_capacity
+from jitalloc.analysis.explain import Explanation, explain
+from jitalloc.analysis.result import Result
+from jitalloc.analysis.simulate import simulate
+from jitalloc.analysis.sweep import compare, sweep
+from jitalloc.analysis.tune import Tuning, tune
+from jitalloc.errors import (
+    ArgumentError,
+    BoundsError,
+    FileError,
+    JitallocError,
+    MissingExtra,
+    OutOfMemory,
+    StateError,
+    TraceError,
+)
+from jitalloc.memory import Arena, Tensor
+from jitalloc.policies.allocator import Allocator
+from jitalloc.policies.model import Policy
+from jitalloc.policies.registry import policy, register_policy
+from jitalloc.pools.planning import Plan, plan
+from jitalloc.traces import workloads
+from jitalloc.traces.formats import read_trace, stream_trace
+from jitalloc.traces.record import record_torch
+from jitalloc.traces.trace import Stream, Trace
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Allocator",
+    "Arena",
+    "ArgumentError",
+    "BoundsError",
+    "Explanation",
+    "FileError",
+    "JitallocError",
+    "MissingExtra",
+    "OutOfMemory",
+    "Plan",
+    "Policy",
+    "Result",
+    "StateError",
+    "Stream",
+    "Tensor",
+    "Trace",
+    "TraceError",
+    "Tuning",
+    "compare",
+    "explain",
+    "kit",
+    "memory",
+    "min_capacity",
+    "plan",
+    "policy",
+    "read_trace",
+    "record_torch",
+    "register_policy",
+    "simulate",
+    "stream_trace",
+    "sweep",
+    "tune",
+    "workloads",
+]

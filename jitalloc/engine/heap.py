@@ -108,6 +108,7 @@ class Heap(Struct):
 
     capacity = Counter()
     system = Counter()  # the address of a callback; 0 for the simulated system
+    least_refused = Counter()  # the least capacity that would have changed one of its answers
     follow_system = Counter()  # whether the system's addresses also order the blocks
     next_address = Counter()
     segments_made = Counter()
@@ -145,9 +146,10 @@ class Heap(Struct):
         """`burst` is how many rows one event may add for each row that there is."""
         super().__init__()
         self.own_ties = own_ties
-        self.settings_record = np.zeros(0)  # what `settings` points to
+        self.settings_record: np.ndarray = np.zeros(0)  # what `settings` points to
         self.system_callback: object = None  # what `system` points to
-        self._pools, self._pools_per_lane, self._burst = pools, pools_per_lane, burst
+        self.pools_per_lane = pools_per_lane
+        self._pools, self._burst = pools, burst
         for name, field in self.fields.items():
             if isinstance(field, Column):
                 setattr(self, name, np.zeros(1, field.dtype))
@@ -155,6 +157,7 @@ class Heap(Struct):
         self.timeline = np.zeros(3 * TIMELINE_POINTS, int64)
         self.state[NONE] = INVALID
         self.capacity = NO_LIMIT if capacity is None else capacity
+        self.least_refused = NO_LIMIT
         self.next_address = SEGMENT_ALIGNMENT
         self.blocks = self.segments = self.lanes = self.slots = 1
         self.stride = self.point_end = 1
@@ -168,7 +171,7 @@ class Heap(Struct):
         self.segment_rows = self._grow("segment", self.segments + segments + 1 + SPARE_ROWS)
         self.slot_rows = self._grow("slot", self.slots + slots)
         self.lane_rows = self._grow("lane", self.lanes + lanes)
-        pools = self._grow("pool", self._pools + self._pools_per_lane * self.lane_rows)
+        pools = self._grow("pool", self._pools + self.pools_per_lane * self.lane_rows)
         self._grow("word", pools << (BIN_BITS - 6))
         self._grow("bin", pools << BIN_BITS)
         if self.next_address > ADDRESS_LIMIT:

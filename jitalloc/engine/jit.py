@@ -58,11 +58,16 @@ class Entry:
         return fingerprint(self._function)
 
     @property
+    def digest(self) -> str:
+        """Changes with any of the code that it compiles."""
+        return self._fingerprint.digest
+
+    @property
     def dispatcher(self) -> Any:
         """Numba's dispatcher, shared by all entries that compile the same code."""
         if self._dispatcher is None:
             with _LOCK:
-                key = (self._function.__code__, self._fingerprint.digest)
+                key = (self._function.__code__, self.digest)
                 if key not in _DISPATCHERS:
                     _DISPATCHERS[key] = self._new_dispatcher()
                 self._dispatcher = _DISPATCHERS[key]
@@ -70,7 +75,7 @@ class Entry:
 
     def _new_dispatcher(self) -> Any:
         # Numba names its cache files after the function, so each digest gets files of its own.
-        self._function.__qualname__ = f"{self._function.__name__}_{self._fingerprint.digest}"
+        self._function.__qualname__ = f"{self._function.__name__}_{self.digest}"
         try:
             made = numba.njit(cache=self._fingerprint.on_disk, **self._options)(self._function)
         except RuntimeError:  # no folder for the cache is writable

@@ -38,6 +38,14 @@ def _agrees(heap: Heap, call: int, segment: int, size: int) -> bool:
 
 
 @kernel
+def _has_room(heap: Heap, size: int) -> bool:
+    if heap.reserved + size <= heap.capacity:
+        return True
+    heap.least_refused = min(heap.least_refused, heap.reserved + size)
+    return False
+
+
+@kernel
 def _count(heap: Heap, segment: int, change: int) -> None:
     heap.segment_held[segment] += change
     heap.reserved += change
@@ -82,7 +90,7 @@ def _new_segment(heap: Heap, call: int, pool: int, size: int) -> int:
 def get_block(heap: Heap, pool: int, size: int) -> int:
     """Ask the system for a segment. Return its one free block, not yet indexed, or NONE."""
     out_of_line()
-    if heap.reserved + size > heap.capacity:
+    if not _has_room(heap, size):
         return NONE
     block = _new_segment(heap, GET, pool, size)
     if block != NONE:
@@ -126,7 +134,7 @@ def reserve_addresses(heap: Heap, pool: int, size: int) -> int:
 @kernel
 def map_pages(heap: Heap, segment: int, size: int) -> bool:
     """Ask the system for memory to put in an expandable segment."""
-    if heap.reserved + size > heap.capacity or not _agrees(heap, MAP, segment, size):
+    if not _has_room(heap, size) or not _agrees(heap, MAP, segment, size):
         return False
     _count(heap, segment, size)
     return True

@@ -214,9 +214,7 @@ def _heap_of(allocator: Any) -> Heap:
 @overload_method(_AllocatorType, "allocate", strict=False)
 def _allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> Any:
     def allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> int:
-        return _raising(
-            step.allocate(_heap_of(self), int(size), int(stream), max(int(pool), 0))
-        )
+        return _raising(step.allocate(_heap_of(self), int(size), int(stream), max(int(pool), 0)))
 
     return allocate
 

@@ -98,6 +98,12 @@ class Bfc(Model):
             "next": -(-(min(total, 2 * MiB) if grows else total) // UNIT) * UNIT,
         }
 
+    def limit(self, values: Mapping[str, Any], capacity: int | None) -> int | None:
+        return min((n for n in (values["total_memory"], capacity) if n is not None), default=None)
+
+    def capacity_step(self, values: Mapping[str, Any]) -> int:
+        return 0 if values["total_memory"] else UNIT
+
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         return {"allow_growth": [True, False], "garbage_collection": [False, True]}
 

@@ -47,6 +47,8 @@ class Model:
     free: Callable[[Heap, Settings, int], None] = staticmethod(free_and_merge)
     release: Callable[[Heap, Settings, int], None] = staticmethod(release_idle_segments)
     start: Callable[[Heap, Settings], None] = staticmethod(no_start)
+    unrecorded: ClassVar[tuple[str, ...]] = ()
+    """Settings that describe the program or device, and so do not depart from a recording."""
     prefix: ClassVar[str] = ""
     """What upstream puts in front of a setting's name, which is accepted too."""
 
@@ -79,6 +81,30 @@ class Model:
     def sized_for(self, capacity: int) -> dict[str, Any]:
         """Defaults that make segments no larger than suits an arena of this capacity."""
         return {}
+
+    def limit(self, values: Mapping[str, Any], capacity: int | None) -> int | None:
+        """The most that the allocator lets itself reserve."""
+        return capacity
+
+    def capacity_step(self, values: Mapping[str, Any]) -> int:
+        """How finely to search capacities if the rules read the capacity; 0 if they do not."""
+        return 0
+
+    def pool_for(self, heap: Heap, lane: int, size: int) -> int | None:
+        """The one pool that serves such a request; None if any of the lane's may."""
+        return None
+
+    def page_size(self, heap: Heap, pool: int) -> int:
+        """The unit in which a pool's expandable segments are mapped."""
+        raise NotImplementedError
+
+    def guesses(self, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Settings that a recording does not state, in the order in which to try them."""
+        return [{}]
+
+    def ties_by_address(self, values: Mapping[str, Any]) -> bool:
+        """Whether the addresses that the system gives decide between blocks of one size."""
+        return True
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "loop"}
@@ -115,8 +141,8 @@ class Policy:
                 continue
             if name not in known:
                 raise unknown_name(f"{model.name} setting", spelling, known)
-            if value is not None:
-                self._given[name] = known[name].parse(name, value)
+            setting = known[name]
+            self._given[name] = setting.default if value is None else setting.parse(name, value)
         self._values = {k: self._given.get(k, v.default) for k, v in model.settings.items()}
         model.validate(self._values)
         self._changed = {k: v for k, v in sorted(self._given.items()) if v != known[k].default}
@@ -152,11 +178,15 @@ class Policy:
     def __hash__(self) -> int:
         return hash(repr(self))
 
+    def _compile(self) -> Callable[[int], int]:
+        """The replay loop. Threads cannot be interrupted while compiling, so call this first."""
+        return self._model.loop.direct(1)
+
     def _new_heap(self, capacity: int | None) -> Heap:
         """An empty heap, ready for `self._model.loop`."""
         heap = self._model.new_heap(self._values, capacity)
         record = _record(self._model.prepare(self._values, capacity))
         heap.settings_record = record
         heap.settings = record.ctypes.data
-        heap.alignment = self._given.get("align", 0)
+        heap.alignment = self._given.get("align") or 0
         return heap

@@ -124,6 +124,12 @@ class PaddleAutoGrowth(Model):
             "segment_excess": values["alignment"] if values["use_aligned_allocator"] else 0,
         }
 
+    def pool_for(self, heap: Heap, lane: int, size: int) -> int:
+        settings = heap.settings_record[0]
+        size += settings["extra_padding_size"]
+        size += -size % settings["alignment"]
+        return SMALL if size <= settings["small_pool_size"] else LARGE
+
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         sizes = [0, 2, 8, 32, 128, 512, 2048]
         return {

@@ -137,6 +137,9 @@ class PaddleBuddy(Model):
             "huge_bytes": 0,
         }
 
+    def capacity_step(self, values: Mapping[str, Any]) -> int:
+        return _GPU_UNIT if _on_gpu(values) else 0
+
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         sizes = [1, 4, 16, 64, 128, 256, 1024, 4096]
         if _on_gpu(values):

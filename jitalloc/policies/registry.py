@@ -63,8 +63,8 @@ class _UserModel(Model):
         return {**values, **self._state}
 
     def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
-        pools, header, own_ties = self._layout
-        heap = Heap(capacity, pools=0, pools_per_lane=pools, own_ties=own_ties, burst=2)
+        pools, per_lane, header, own_ties = self._layout
+        heap = Heap(capacity, pools * (not per_lane), pools * per_lane, own_ties, burst=2)
         heap.header = header
         return heap
 
@@ -89,6 +89,7 @@ def register_policy(
     settings: Mapping[str, Any] | None = None,
     state: Mapping[str, Any] | None = None,
     pools: int = 1,
+    per_lane: bool = False,
     header: int = 0,
     own_ties: bool = False,
 ) -> None:
@@ -97,8 +98,8 @@ def register_policy(
     `allocate(heap, settings, size, lane)` returns a block in use, or NONE. By default,
     `free(heap, settings, block)` merges with free neighbours, `release(heap, settings, lane)` gives
     back idle segments, and `start(heap, settings)` does nothing. `settings` and `state` give the
-    first values of the fields of the kernels' `settings`; users can set only the former. Each lane
-    has `pools` pools. Registering one of your own names again replaces it.
+    first values of the fields of the kernels' `settings`; users can set only the former. The index
+    has `pools` pools, or that many for each lane. Registering your own name again replaces it.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise ArgumentError(f"a policy's name is letters, digits, '-', '_' and '.', not {name!r}")
@@ -108,12 +109,14 @@ def register_policy(
         raise ArgumentError(f"a setting cannot be called {min(clashes)!r}: the name is taken")
     layout = (
         kinds.whole(1, 1, 1024).parse("pools", pools),
+        bool(per_lane),
         kinds.size(0).parse("header", header),
         bool(own_ties),
     )
     model = _UserModel(name, settings or {}, state or {}, layout)
     roles: dict[str, Any] = {"allocate": (allocate, 4), "free": (free, 3), "release": (release, 3)}
-    for role, (function, count) in (roles | {"start": (start, 2)}).items():
+    roles["start"] = (start, 2)
+    for role, (function, count) in roles.items():
         if function is None and role != "allocate":
             continue
         if not is_jitted(function) or len(inspect.signature(function).parameters) != count:

@@ -10,13 +10,10 @@ from jitalloc.errors import ArgumentError
 from jitalloc.policies.model import Model
 from jitalloc.policies.pairs import format_pairs, parse_pairs
 from jitalloc.policies.settings import Setting, flag, mebibytes, real, size, whole
-from jitalloc.policies.torch_caching import rules, stats
-from jitalloc.policies.torch_caching.pools import POOLS_PER_LANE
+from jitalloc.policies.torch_caching import pools, rules, stats
 from jitalloc.units import MiB, TiB
 
 NEWEST = "2.14"
-TIE_RULES = (NEWEST, "2.11", "2.12")
-"""A version for each way of breaking ties: by segment number, by address, by serial number."""
 
 _SINCE = {
     "expandable_segments": (2, 1),
@@ -24,7 +21,7 @@ _SINCE = {
     "large_segment_size_mb": (2, 10),
     "throw_on_cudamalloc_oom": (2, 12),
 }
-_OUTSIDE_CONF = ("version", "total_memory", "no_split_pools", "use_on_oom_pools", "align")
+_OUTSIDE_CONF = ("version", "total_memory", "no_split_pools", "use_on_oom_pools")
 _NO_EFFECT = re.compile(r"pinned_\w+|release_lock_on_\w+malloc|graph_capture_record_stream_reuse")
 _VARIABLE = re.compile(r"\s*(?:export\s+|set\s+)?PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF\s*=")
 _UNLIMITED_TOTAL = 16 * TiB
@@ -78,12 +75,13 @@ def _pools(name: str, value: Any) -> str:
     return f"[{','.join(map(str, chosen))}]"
 
 
-def _mask(pools: str) -> int:
-    return sum(1 << int(number) for number in re.findall(r"\d+", pools))
+def _mask(listed: str) -> int:
+    return sum(1 << int(number) for number in re.findall(r"\d+", listed))
 
 
 class TorchCaching(Model):
     name = "torch-caching"
+    unrecorded = _OUTSIDE_CONF
     start = staticmethod(rules.start)
     allocate = staticmethod(rules.allocate)
     free = staticmethod(rules.free)
@@ -123,16 +121,13 @@ class TorchCaching(Model):
                 mebibytes(None, least).parse(name, values[name])
 
     def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
-        release = _release_of(values)
-        heap = Heap(
+        return Heap(
             capacity,
             pools=0,
-            pools_per_lane=POOLS_PER_LANE,
-            own_ties=release == (2, 12),
+            pools_per_lane=pools.POOLS_PER_LANE,
+            own_ties=_release_of(values) == (2, 12),
             burst=2 * values["expandable_segments"],  # a release can cut each free block in three
         )
-        heap.follow_system = release < (2, 12)
-        return heap
 
     def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
         release = _release_of(values)
@@ -171,6 +166,31 @@ class TorchCaching(Model):
             "gauges": stats.new_gauges(),
         }
 
+    def limit(self, values: Mapping[str, Any], capacity: int | None) -> int | None:
+        limit = min(
+            self.prepare(values, capacity)["limit"], NO_LIMIT if capacity is None else capacity
+        )
+        return None if limit == NO_LIMIT else limit
+
+    def capacity_step(self, values: Mapping[str, Any]) -> int:
+        reads_total = values["expandable_segments"] or values["throw_on_cudamalloc_oom"]
+        reads_total |= values["per_process_memory_fraction"] is not None
+        return MiB if reads_total and not values["total_memory"] else 0
+
+    def pool_for(self, heap: Heap, lane: int, size: int) -> int:
+        return pools.pool_for(lane, size)
+
+    def page_size(self, heap: Heap, pool: int) -> int:
+        large_segment = int(heap.settings_record["large_segment"][0])
+        return large_segment if pools.is_large(pool) else pools.SMALL_SEGMENT
+
+    def guesses(self, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+        older = ["2.12"] if values["throw_on_cudamalloc_oom"] else ["2.11", "2.12"]
+        return [{}] if values["version"] else [{}, *({"version": version} for version in older)]
+
+    def ties_by_address(self, values: Mapping[str, Any]) -> bool:
+        return _release_of(values) < (2, 12)
+
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         choices: dict[str, Iterable[Any]] = {
             "expandable_segments": [False, True],
@@ -185,7 +205,7 @@ class TorchCaching(Model):
         return choices
 
     def line(self, given: Mapping[str, Any]) -> str:
-        conf = format_pairs({k: v for k, v in given.items() if k not in _OUTSIDE_CONF})
+        conf = format_pairs({k: v for k, v in given.items() if k not in (*_OUTSIDE_CONF, "align")})
         return (
             f"PYTORCH_CUDA_ALLOC_CONF='{conf}'"
             if "[" in conf

@@ -9,7 +9,7 @@ from jitalloc.engine.blocks import (
     split,
     touch,
 )
-from jitalloc.engine.heap import INVALID, NO_LIMIT, NONE, USED, Heap
+from jitalloc.engine.heap import HOLE, NO_LIMIT, NONE, USED, Heap
 from jitalloc.engine.index import best_fit, index, largest, unindex
 from jitalloc.engine.jit import highest_bit, inlined, kernel, out_of_line, rarely
 from jitalloc.engine.segments import get_block, give_back, is_idle, list_idle, pop_touched
@@ -239,5 +239,7 @@ def start(heap: Heap, settings: Settings) -> None:
     if settings.serial:
         settings.serial = heap.blocks
     for block in range(1, heap.blocks):
-        if heap.state[block] != INVALID:
+        if heap.state[block] == HOLE:
+            expandable.index_hole(heap, pool_of(heap, block), block)
+        else:
             stats.count_existing(heap, settings, block)

@@ -6,7 +6,7 @@ Those that change with every event would slow a replay, so they move only when i
 import numpy as np
 
 from jitalloc.engine.blocks import is_free, is_whole, pool_of
-from jitalloc.engine.heap import HOLE, NONE, USED, Heap
+from jitalloc.engine.heap import NONE, USED, Heap
 from jitalloc.engine.jit import kernel, out_of_line
 from jitalloc.policies.model import Settings
 from jitalloc.policies.torch_caching.pools import is_large
@@ -111,7 +111,7 @@ def count_free(heap: Heap, settings: Settings, block: int) -> None:
 def count_existing(heap: Heap, settings: Settings, block: int) -> None:
     """Count a block of a recorded start."""
     pool, segment, size = pool_of(heap, block), heap.segment[block], heap.size[block]
-    if not settings.counting or heap.state[block] == HOLE:
+    if not settings.counting:
         return
     if heap.segment_expandable[segment]:
         count_pages(settings, pool, size)

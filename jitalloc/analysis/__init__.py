@@ -1,0 +1,1 @@
+"""Replays, and the answers built on them: explain, capacity search, tune, sweep and pictures."""

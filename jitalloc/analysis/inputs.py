@@ -1,0 +1,76 @@
+"""What the analyses accept as a trace, a policy and a capacity."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from jitalloc.errors import ArgumentError
+from jitalloc.policies.model import Policy
+from jitalloc.policies.registry import DEFAULT, MODELS, PolicyLike
+from jitalloc.policies.registry import policy as named_policy
+from jitalloc.traces.formats import read_trace
+from jitalloc.traces.trace import Stream, Trace
+from jitalloc.units import Size, parse_size
+
+Events = Trace | Stream
+TraceLike = Events | str | os.PathLike[str] | Iterable[Any]
+"""A trace, a stream, an iterable of chunks, or anything that `read_trace` takes."""
+
+
+def as_events(trace: TraceLike) -> Events:
+    if isinstance(trace, Events):
+        return trace
+    is_whole = any(hasattr(trace, name) for name in ("read", "columns", "keys"))
+    if isinstance(trace, list) and trace and isinstance(trace[0], dict):
+        is_whole = "blocks" in trace[0]  # a snapshot's segments, and not chunks
+    if is_whole or isinstance(trace, str | bytes | os.PathLike):
+        return read_trace(trace)
+    if not isinstance(trace, Iterable):
+        raise ArgumentError(f"a trace is a Trace, a path or an iterable of chunks, not {trace!r}")
+    return Stream(trace)
+
+
+def repeatable(trace: TraceLike, purpose: str) -> Events:
+    """The trace, if it can be replayed more than once."""
+    events = as_events(trace)
+    if isinstance(events, Stream) and not events.repeatable:
+        raise ArgumentError(
+            f"{purpose} needs a stream that can be read again: give Stream a function or a list"
+        )
+    return events
+
+
+def length_of(trace: Events) -> int | None:
+    return trace.events if isinstance(trace, Stream) else len(trace)
+
+
+def as_capacity(capacity: Size | None) -> int | None:
+    return None if capacity is None else parse_size(capacity, "capacity")
+
+
+def recorded_policy(trace: Events) -> Policy | None:
+    recording = trace.origin.recording
+    if recording is None or recording.allocator not in MODELS:
+        return None
+    return Policy(MODELS[recording.allocator], recording.settings)
+
+
+def policy_for(trace: Events, policy: PolicyLike | None) -> Policy:
+    """The policy to replay with. The recorded allocator, given no settings, takes the recorded."""
+    if policy is None:
+        return recorded_policy(trace) or named_policy(DEFAULT)
+    chosen, recording = named_policy(policy), trace.origin.recording
+    is_bare = set(chosen._given) <= set(chosen._model.unrecorded)
+    if recording and chosen.name == recording.allocator and is_bare:
+        return Policy(chosen._model, {**recording.settings, **chosen._given})
+    return chosen
+
+
+def is_as_recorded(trace: Events, policy: Policy) -> bool:
+    """Whether this is the allocator that made the trace, with the same settings."""
+    recording = trace.origin.recording
+    if recording is None or policy.name != recording.allocator:
+        return False
+    unstated = dict.fromkeys(policy._model.unrecorded)
+    recorded = Policy(policy._model, {**recording.settings, **unstated})
+    return recorded == policy.replace(**unstated)

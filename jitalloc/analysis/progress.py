@@ -1,0 +1,108 @@
+"""A progress bar for long work, and a way for Ctrl-C to reach the threads that do it."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from jitalloc.policies.settings import whole
+
+Item = TypeVar("Item")
+
+_PATIENCE = 0.5
+"""Seconds before a bar appears, so that quick work draws nothing."""
+
+
+class _ThreadState(threading.local):
+    has_bar = False
+    cancelled: threading.Event | None = None
+
+
+_STATE = _ThreadState()
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
+class _Bar:
+    def __init__(self, label: str, total: int | None) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._due = time.monotonic() + _PATIENCE
+        self._display: Any = None
+
+    def advance(self, steps: int) -> None:
+        self._done += steps
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + 0.1
+        from rich.console import Console
+        from rich.progress import Progress
+
+        if self._display is None:
+            console = Console(stderr=True, force_jupyter=False, force_terminal=True)
+            self._display = Progress(console=console, auto_refresh=False)
+            self._task = self._display.add_task(self._label, total=self._total)
+        self._display.update(self._task, completed=self._done)
+        # One line redrawn with a carriage return shows alike in a terminal and in a notebook.
+        with self._display.console.capture() as line:
+            self._display.console.print(self._display.get_renderable(), end="")
+        print("\r" + line.get().rstrip("\n"), end="", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._display is not None:
+            blank = " " * (self._display.console.width - 1)
+            print(f"\r{blank}\r", end="", file=sys.stderr, flush=True)
+
+
+def _check_cancelled(steps: int = 0) -> None:
+    if _STATE.cancelled is not None and _STATE.cancelled.is_set():
+        raise CancelledError
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each number of steps done. Only the outermost work shows."""
+    if (
+        _STATE.has_bar
+        or threading.current_thread() is not threading.main_thread()
+        or not _is_watched()
+    ):
+        yield _check_cancelled
+        return
+    bar, _STATE.has_bar = _Bar(label, total), True
+    try:
+        yield bar.advance
+    finally:
+        _STATE.has_bar = False
+        bar.close()
+
+
+@contextlib.contextmanager
+def threads(workers: int | None) -> Iterator[ThreadPoolExecutor]:
+    """A pool whose replays stop at their next slice when the block is left."""
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(
+        cores() if workers is None else whole(1, 1, 4096).parse("workers", workers),
+        "jitalloc",
+        initializer=lambda: setattr(_STATE, "cancelled", cancelled),
+    )
+    try:
+        yield pool
+    finally:
+        cancelled.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def counted(items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Item]:
+    for item in items:
+        advance(1)
+        yield item

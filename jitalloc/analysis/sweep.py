@@ -1,0 +1,125 @@
+"""Many replays, in parallel, into one table."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jitalloc.analysis.inputs import (
+    Events,
+    TraceLike,
+    as_capacity,
+    length_of,
+    policy_for,
+    repeatable,
+)
+from jitalloc.analysis.progress import progress
+from jitalloc.analysis.tune import combinations
+from jitalloc.analysis.workers import Job, outcomes
+from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.policies.model import Policy
+from jitalloc.policies.registry import BUILT_IN, MODELS, PolicyLike
+from jitalloc.traces.trace import Stream, Trace
+from jitalloc.units import Size
+
+if TYPE_CHECKING:
+    import pyarrow
+
+
+def sweep(
+    traces: TraceLike | Mapping[str, TraceLike],
+    policies: PolicyLike | Iterable[PolicyLike] | None = None,
+    capacities: Size | Iterable[Size | None] | None = None,
+    *,
+    settings: Mapping[str, Iterable[Any]] | None = None,
+    executor: Any = None,
+    workers: int | None = None,
+    output: str | os.PathLike[str] | None = None,
+) -> "pyarrow.Table":
+    """Replay traces x policies x settings x capacities, each from a fresh start: one row a run.
+
+    `traces` is one trace, a list, or a dict by name. Each policy takes every combination of the
+    `settings` that it has. Runs go to `workers` threads, or to a `concurrent.futures` executor on
+    this machine, or to a Dask client. A run that raises or kills its worker gets an `error` and
+    costs no other row. Rows are saved to `output` (`.parquet` or `.csv`) as they finish, and those
+    already there are not run again.
+    """
+    from jitalloc.analysis.sweep_table import SweepTable  # PyArrow is slow to import
+
+    named = _named(traces)
+    chosen = _listed(list(MODELS) if policies is None else policies, PolicyLike)
+    limits = [as_capacity(capacity) for capacity in _listed(capacities, str)]
+    table = SweepTable(output)
+    jobs, keys = [], []
+    for number, (name, trace) in enumerate(named.items()):
+        digest = _digest(trace) if output else name
+        for policy, capacity in itertools.product(_varied(trace, chosen, settings or {}), limits):
+            code = "" if isinstance(policy._model, BUILT_IN) else policy._model.loop.digest
+            key = hashlib.sha256(repr((digest, policy, code, capacity)).encode()).hexdigest()[:20]
+            keys.append((name, policy, capacity, key))
+            if not table.has(key):
+                jobs.append((keys[-1], Job(number, policy, capacity)))
+
+    with progress("sweeping", len(jobs)) as advance, table.saving():
+        work = [job for _, job in jobs]
+        for at, figures in outcomes(list(named.values()), work, executor, workers):
+            table.add(*jobs[at][0], figures)
+            advance(1)
+    return table.select([(name, key) for name, *_, key in keys])
+
+
+def compare(
+    trace: TraceLike,
+    policies: PolicyLike | Iterable[PolicyLike] | None = None,
+    capacity: Size | None = None,
+    **options: Any,
+) -> "pyarrow.Table":
+    """One trace under several policies, by default all of them. `options` are those of `sweep`."""
+    return sweep(trace, policies, [capacity], **options)
+
+
+def _listed(values: Any, single: Any) -> list[Any]:
+    return (
+        [values] if isinstance(values, single) or not isinstance(values, Iterable) else list(values)
+    )
+
+
+def _named(traces: Any) -> dict[str, Events]:
+    if isinstance(traces, Mapping) and "op" not in traces and "segments" not in traces:
+        return {str(name): repeatable(trace, "sweep") for name, trace in traces.items()}
+    whole = (Trace, Stream, str, os.PathLike)
+    several = isinstance(traces, list | tuple) and all(isinstance(item, whole) for item in traces)
+    named: dict[str, Events] = {}
+    for trace in traces if several else [traces]:
+        events = repeatable(trace, "sweep")
+        name = events.origin.source
+        named[f"{name} ({len(named) + 1})" if name in named else name] = events
+    return named
+
+
+def _varied(
+    trace: Events, policies: list[PolicyLike], settings: Mapping[str, Iterable[Any]]
+) -> list[Policy]:
+    bases = [policy_for(trace, policy) for policy in policies]
+    changes = combinations(settings)
+    for name in settings:
+        if not any(name.removeprefix(base._model.prefix) in base.settings for base in bases):
+            raise unknown_name("setting", name, {key for base in bases for key in base.settings})
+    if not bases:
+        raise ArgumentError("a sweep needs at least one policy")
+    varied: list[Policy] = []
+    for base in bases:
+        own = [name for name in settings if name.removeprefix(base._model.prefix) in base.settings]
+        varied += dict.fromkeys(base.replace(**{k: change[k] for k in own}) for change in changes)
+    return varied
+
+
+def _digest(trace: Events) -> str:
+    """Tells traces apart when a sweep resumes. Of a stream, only the first chunk is read."""
+    digest = hashlib.sha256(repr(length_of(trace)).encode())
+    for chunk in itertools.islice(trace, 1):
+        for name in ("op", "id", "size", "stream", "pool"):
+            if name in chunk.columns:
+                digest.update(name.encode() + chunk[name].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,85 @@
+"""Draws answers for a terminal and for a notebook. Text from a trace stays text in both."""
+
+import html
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_WIDTH = 100
+
+
+class Table(NamedTuple):
+    rows: Sequence[Sequence[str]]
+    header: Sequence[str] = ()
+    right: Sequence[int] = ()
+    """The columns that hold numbers."""
+
+
+class Code(str):
+    """A line to copy, which is never wrapped."""
+
+
+Section = str | Table
+"""A paragraph or a table."""
+
+
+def printable(text: str) -> str:
+    """The text with no character that a terminal would act on."""
+    return "".join(char if char.isprintable() else "\ufffd" for char in text)
+
+
+def as_text(sections: Sequence[Section]) -> str:
+    import rich.table
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(file=io.StringIO(), width=_WIDTH, color_system=None, force_jupyter=False)
+    drawn = []
+    for section in sections:
+        with console.capture() as capture:
+            if isinstance(section, str):
+                console.print(Text(printable(section)), soft_wrap=isinstance(section, Code))
+            else:
+                table = rich.table.Table(box=None, pad_edge=False, show_header=bool(section.header))
+                for at, name in enumerate(section.header or [""] * len(section.rows[0])):
+                    number = at in section.right
+                    side = "right" if number else "left"
+                    table.add_column(name, justify=side, no_wrap=number, overflow="fold")  # type: ignore[arg-type]
+                for row in section.rows:
+                    table.add_row(*(Text(printable(cell)) for cell in row))
+                console.print(table, width=None)
+        drawn.append("\n".join(line.rstrip() for line in capture.get().splitlines()))
+    return "\n\n".join(drawn)
+
+
+def as_html(sections: Sequence[Section]) -> str:
+    def cells(tag: str, row: Sequence[str], right: Sequence[int]) -> str:
+        sides = ["right" if at in right else "left" for at in range(len(row))]
+        return "".join(
+            f'<{tag} style="text-align:{side}">{html.escape(printable(cell))}</{tag}>'
+            for side, cell in zip(sides, row, strict=True)
+        )
+
+    drawn = []
+    for section in sections:
+        if isinstance(section, str):
+            tag = "pre" if isinstance(section, Code) else "p"
+            drawn.append(f"<{tag}>{html.escape(printable(section))}</{tag}>")
+        else:
+            rows = [cells("th", section.header, section.right)] if section.header else []
+            rows += [cells("td", row, section.right) for row in section.rows]
+            drawn.append("<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>")
+    return "\n".join(drawn)
+
+
+class Answer:
+    """Prints itself as its `_sections`, at a prompt and in a notebook."""
+
+    def _sections(self) -> list[Section]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return as_text(self._sections())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._sections())
