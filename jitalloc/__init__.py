@@ -3,6 +3,7 @@
 from jitalloc import kit, memory
 from jitalloc.analysis.capacity import min_capacity
 from jitalloc.analysis.explain import Explanation, explain
+from jitalloc.analysis.report import report
 from jitalloc.analysis.result import Result
 from jitalloc.analysis.simulate import simulate
 from jitalloc.analysis.sweep import compare, sweep
@@ -58,6 +59,7 @@ __all__ = [
     "read_trace",
     "record_torch",
     "register_policy",
+    "report",
     "simulate",
     "stream_trace",
     "sweep",

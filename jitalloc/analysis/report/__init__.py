@@ -1,0 +1,58 @@
+"""One HTML file that says where the memory went, and which settings would help."""
+
+import os
+
+from jitalloc.analysis.explain import Explanation
+from jitalloc.analysis.inputs import TraceLike, repeatable
+from jitalloc.analysis.result import Result
+from jitalloc.analysis.simulate import simulate
+from jitalloc.analysis.tables import Section
+from jitalloc.analysis.tune import tune
+from jitalloc.errors import ArgumentError, OutOfMemory
+from jitalloc.policies.registry import PolicyLike
+from jitalloc.units import Size
+
+_MOST_TUNED = 3_000_000
+"""The search replays a trace hundreds of times, which takes minutes for more events than this."""
+
+
+def report(
+    trace: TraceLike,
+    path: str | os.PathLike[str],
+    policy: PolicyLike | None = None,
+    capacity: Size | None = None,
+    *,
+    start: str = "auto",
+) -> Explanation:
+    """Write the verdict, timeline, block map and best settings as one page that works offline.
+
+    It replays as `explain` does, and returns that answer. The file is under 10 MB for any trace,
+    and is written whole or not at all. Most of the time goes to `tune`, which is left out for a
+    trace of more than three million events.
+    """
+    from jitalloc.analysis.report.page import page
+    from jitalloc.traces.formats.output import path_of, replacing
+
+    target = os.path.realpath(path_of(path))
+    if isinstance(trace, str | os.PathLike) and os.path.realpath(path_of(trace)) == target:
+        raise ArgumentError(f"{path} is the trace: choose another name for the report")
+    with replacing(path) as file:
+        result = simulate(repeatable(trace, "report"), policy, capacity, start=start)
+        explanation = result.explain()
+        if explanation.failed and not result.failure_count:
+            # The job runs in this capacity, so it is the recorded failure that was explained.
+            result = simulate(result._setup.trace, result.policy)
+        file.write(page(result, explanation, _settings(result, capacity)).encode())
+    return explanation
+
+
+def _settings(result: Result, capacity: Size | None) -> list[Section]:
+    if result.events > _MOST_TUNED:
+        return [
+            f"No settings were tried, since the search would replay these {result.events:,} events "
+            "hundreds of times. To search anyway, run jitalloc tune."
+        ]
+    try:
+        return tune(result._setup.trace, result.policy, capacity)._sections()
+    except OutOfMemory as error:
+        return [f"The settings cannot be ranked: {error}."]

@@ -1,0 +1,175 @@
+// The segments end to end, wrapped into rows. The axis is reserved bytes.
+
+const ROW = { pitch: 26, bar: 21, top: 6, side: 2 };
+const [NO_EDGE, HOLE_EDGE, SEGMENT_EDGE] = [0, 1, 2];
+const THINNEST = 5; // the pixels that a block or segment needs to get its bounds drawn
+
+class BlockMap extends Chart {
+  constructor(section, data) {
+    const bounds = [0];
+    data.cells.size.forEach((_, cell) => {
+      bounds.push(data.parts.reduce((end, part) => end + part.bytes[cell], bounds[cell]));
+    });
+    // Below a share of 2^-40 the axis's own numbers are too coarse.
+    super(section, bounds, Math.max(256, bounds.at(-1) / 2 ** 40));
+    this.data = data;
+    this.cells = data.cells;
+    this.height = ROW.top + data.rows * ROW.pitch;
+    this.edges = [...data.cells.edge.keys()].filter((cell) => data.cells.edge[cell] !== NO_EDGE);
+    section.querySelector("#holes").hidden = !data.cells.edge.includes(HOLE_EDGE);
+  }
+
+  get rowWidth() {
+    return Math.max(this.width - 2 * ROW.side, 1);
+  }
+
+  /** How many pixels along the wrapped line a value lies. */
+  along(value) {
+    const exact = clamp((value - this.low) / this.span, 0, 1) * this.data.rows * this.rowWidth;
+    return Math.round(exact * devicePixelRatio) / devicePixelRatio;
+  }
+
+  valueAt(x, y) {
+    const row = clamp(Math.floor((y - ROW.top + 2) / ROW.pitch), 0, this.data.rows - 1);
+    const share = clamp((x - ROW.side) / this.rowWidth, 0, 1);
+    return this.low + ((row + share) / this.data.rows) * this.span;
+  }
+
+  placeOf(value) {
+    const along = this.along(value);
+    const row = Math.min(Math.floor(along / this.rowWidth), this.data.rows - 1);
+    return [ROW.side + along - row * this.rowWidth, ROW.top + row * ROW.pitch + ROW.bar / 2];
+  }
+
+  /** The rectangles that cover a range, one for each row that it touches. */
+  pieces(low, high, least = 0) {
+    const from = this.along(low);
+    const to = Math.max(this.along(high), from + least);
+    const found = [];
+    for (let row = Math.floor(from / this.rowWidth); from < to && row * this.rowWidth < to; row++) {
+      const [left, right] = [from, to].map((end) => clamp(end - row * this.rowWidth, 0, this.rowWidth));
+      found.push([ROW.side + left, ROW.top + row * ROW.pitch, right - left, ROW.bar]);
+    }
+    return found;
+  }
+
+  shade(low, high) {
+    for (const piece of this.pieces(low, high)) this.pen.fillRect(...piece);
+  }
+
+  isSeen(cell) {
+    return this.bounds[cell + 1] > this.low && this.bounds[cell] < this.high;
+  }
+
+  paint() {
+    const [first, last] = [this.itemAt(this.low), this.itemAt(this.high)];
+    for (let cell = first; cell <= last; cell++) this.paintParts(cell);
+    const badges = this.badges();
+    for (let cell = first; cell <= last; cell++) this.paintBlock(cell, badges);
+    this.paintEdges();
+    this.paintBadges(badges);
+    if (this.cursor !== null && this.isSeen(this.cursor)) {
+      this.pen.strokeStyle = this.colour("ink");
+      this.pen.lineWidth = 2;
+      const pieces = this.pieces(this.bounds[this.cursor], this.bounds[this.cursor + 1], 1);
+      for (const piece of pieces) this.pen.strokeRect(...piece);
+    }
+  }
+
+  paintParts(cell) {
+    let from = this.bounds[cell];
+    for (const { colour, bytes } of this.data.parts) {
+      if (!bytes[cell]) continue;
+      this.pen.fillStyle = this.colour(colour);
+      this.shade(from, (from += bytes[cell]));
+    }
+  }
+
+  /** A block's bounds and its size, where there is room for them. */
+  paintBlock(cell, badges) {
+    const [from, to] = [this.bounds[cell], this.bounds[cell + 1]];
+    if (this.cells.blocks[cell] > 1 || this.along(to) - this.along(from) < THINNEST) return;
+    this.pen.fillStyle = this.colour("card");
+    for (const [x, y] of [from, to].map((end) => this.placeOf(end))) {
+      this.pen.fillRect(x, y - ROW.bar / 2, 1, ROW.bar);
+    }
+    const [left, top, width] = this.pieces(from, to).reduce((a, b) => (b[2] > a[2] + 1 ? b : a));
+    const size = formatSize(this.cells.size[cell]);
+    const [x, y, half] = [left + width / 2, top + ROW.bar / 2, this.pen.measureText(size).width / 2];
+    const isCovered = badges.some((badge) => badge.y === y && Math.abs(badge.x - x) < half + 10);
+    if (width < 2 * half + 10 || isCovered) return;
+    const isLive = 2 * this.data.parts[0].bytes[cell] > to - from;
+    this.write(size, x, y + 0.5, isLive ? "#fff" : "#171c26");
+  }
+
+  paintEdges() {
+    const marks = [...this.edges, this.items].map((cell) => this.along(this.bounds[cell]));
+    this.edges.forEach((cell, at) => {
+      const room = Math.max(marks[at + 1] - marks[at], at ? marks[at] - marks[at - 1] : 0);
+      if (room < THINNEST || this.bounds[cell] < this.low || !this.isSeen(cell)) return;
+      const [x, y] = this.placeOf(this.bounds[cell]);
+      const dashes = this.cells.edge[cell] === SEGMENT_EDGE ? [] : [2, 2];
+      this.rule(x, y - ROW.bar / 2 - 1, x, y + ROW.bar / 2 + 1, "ink", 2, dashes);
+    });
+  }
+
+  /** Where the numbers of the pins go: just inside their blocks, and never over a worse pin's. */
+  badges() {
+    const badges = [];
+    this.data.pins.forEach((cell, rank) => {
+      if (!this.isSeen(cell)) return;
+      const inset = (14 * this.span) / (this.data.rows * this.rowWidth);
+      const spot = Math.min(Math.max(this.bounds[cell], this.low) + inset, this.middleOf(cell));
+      const [left, y] = this.placeOf(spot);
+      const x = clamp(left, 9, this.width - 9);
+      if (!badges.some((other) => other.y === y && Math.abs(other.x - x) < 17)) badges.push({ x, y, rank });
+    });
+    return badges;
+  }
+
+  paintBadges(badges) {
+    for (const { x, y, rank } of badges) {
+      this.pen.fillStyle = this.colour("ink");
+      this.pen.beginPath();
+      this.pen.arc(x, y, 8.5, 0, 2 * Math.PI);
+      this.pen.fill();
+      this.write(rank + 1, x, y + 0.5, "card");
+    }
+  }
+
+  /** Zoom to a pin and its neighbours. */
+  showPin(rank) {
+    const cell = this.data.pins[rank];
+    const [from, to] = [Math.max(cell - 1, 0), Math.min(cell + 2, this.items)].map((at) => this.bounds[at]);
+    this.canvas.scrollIntoView({ block: "center" });
+    this.canvas.focus();
+    this.show(from - (to - from) / 4, 1.5 * (to - from));
+    this.point(cell);
+  }
+
+  describe(cell) {
+    const of = Object.fromEntries(Object.entries(this.cells).map(([name, column]) => [name, column[cell]]));
+    const isRun = of.blocks > 1;
+    const size = isRun ? this.bounds[cell + 1] - this.bounds[cell] : of.size;
+    const kind = isRun ? `${formatCount(of.blocks)} small blocks` : of.event < 0 ? "Free block" : "Block";
+    const title = element("b", "", `${kind} of ${formatSize(size)}`, isRun ? " in all" : "");
+    if (size >= 1024) title.append(element("span", "faint", ` · ${formatCount(size)} bytes`));
+    const place = [`segment ${of.segment}`, `offset ${formatSize(of.offset)}`];
+    if (of.stream !== "0") place.push(`stream ${of.stream}`);
+    if (of.private_pool !== "0") place.push(`private pool ${of.private_pool}`);
+    if (!isRun && of.event >= 0) place.push(`allocated at event ${formatCount(of.event)}`);
+    const where = of.segments > 1 ? `in ${formatCount(of.segments)} segments` : place.join(", ");
+    const source = this.data.sources[of.source];
+    return [
+      title,
+      ...this.data.parts.filter((part) => part.bytes[cell]).map((part) => amount(part, cell)),
+      element("div", "faint", where),
+      ...(source ? [element("code", "", source)] : []),
+    ];
+  }
+
+  describeView() {
+    const seen = this.span < this.total ? `${formatSize(this.span)} of` : "all";
+    return `${seen} ${formatSize(this.total)}, ${formatSize(this.span / this.data.rows)} a row`;
+  }
+}

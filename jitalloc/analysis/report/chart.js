@@ -1,0 +1,239 @@
+// What the two charts share: a zoomable range of one axis, a cursor on it, and a tip.
+
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+const LEAST_DRAG = 5;
+
+const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
+const formatCount = (count) => count.toLocaleString("en-US");
+
+function formatSize(size) {
+  let unit = 0;
+  while (unit < UNITS.length - 1 && size >= 1024 ** (unit + 1)) unit++;
+  return `${Number((size / 1024 ** unit).toFixed(unit ? 2 : 0))} ${UNITS[unit]}`;
+}
+
+/** Strings among the children become text nodes, so nothing from a trace is read as markup. */
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+/** A line of a tip, from a series that has a name, a colour and bytes for each item. */
+function amount({ name, colour, bytes }, item) {
+  const size = element("span", "", formatSize(bytes[item]));
+  return element("div", "amount", element("i", `swatch ${colour}`), name, " ", size);
+}
+
+/**
+ * Shows items (points or cells) that tile an axis: item i spans bounds[i] to bounds[i + 1].
+ * A subclass has height, paint(), shade(low, high), valueAt(x, y), placeOf(value),
+ * describe(item) and describeView().
+ */
+class Chart {
+  constructor(section, bounds, narrowest) {
+    this.section = section;
+    this.bounds = bounds;
+    this.items = bounds.length - 1;
+    this.total = bounds[this.items];
+    this.narrowest = Math.min(narrowest, this.total);
+    [this.low, this.high] = [0, this.total];
+    this.cursor = this.drag = null;
+    this.canvas = section.querySelector("canvas");
+    this.pen = this.canvas.getContext("2d");
+    section.querySelector(".heading").append(document.querySelector("#controls").content.cloneNode(true));
+    this.tip = section.querySelector(".tip");
+  }
+
+  get span() {
+    return this.high - this.low;
+  }
+
+  start() {
+    this.canvas.style.height = `${this.height}px`;
+    this.draw();
+    new ResizeObserver(() => this.draw()).observe(this.canvas);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
+    if (this.items) this.listen();
+    else this.section.querySelector(".controls").hidden = true;
+    return this;
+  }
+
+  itemAt(value) {
+    let [first, last] = [0, this.items - 1];
+    while (first < last) {
+      const middle = (first + last + 1) >> 1;
+      if (this.bounds[middle] <= value) first = middle;
+      else last = middle - 1;
+    }
+    return first;
+  }
+
+  /** The middle of what can be seen of an item. */
+  middleOf(item) {
+    const ends = [item, item + 1].map((at) => clamp(this.bounds[at], this.low, this.high));
+    return (ends[0] + ends[1]) / 2;
+  }
+
+  show(low, span) {
+    span = clamp(span, this.narrowest, this.total);
+    this.low = clamp(low, 0, this.total - span);
+    this.high = this.low + span;
+    this.draw();
+  }
+
+  reset() {
+    this.show(0, this.total);
+  }
+
+  zoom(factor, around = this.cursor === null ? this.low + this.span / 2 : this.middleOf(this.cursor)) {
+    const span = clamp(this.span * factor, this.narrowest, this.total);
+    this.show(around - ((around - this.low) / this.span) * span, span);
+  }
+
+  /** Put the cursor on an item, or on none. The tip goes by the pointer, if that moved it. */
+  point(item, pointer = null) {
+    this.cursor = item;
+    this.pointer = pointer;
+    if (item !== null) this.tip.replaceChildren(...this.describe(item));
+    this.draw();
+  }
+
+  moveTo(item) {
+    item = clamp(item, 0, this.items - 1);
+    const [from, to] = [this.bounds[item], this.bounds[item + 1]];
+    if (to <= this.low || from >= this.high) this.show((from + to - this.span) / 2, this.span);
+    this.point(item);
+  }
+
+  step(direction, isStride) {
+    if (this.cursor === null) return this.moveTo(this.itemAt(this.low));
+    const near = this.cursor + direction;
+    const far = this.itemAt(this.middleOf(this.cursor) + (direction * this.span) / 20);
+    this.moveTo(isStride && far !== this.cursor ? far : near);
+  }
+
+  draw() {
+    const { canvas, pen } = this;
+    const style = getComputedStyle(canvas);
+    const colours = {};
+    this.colour = (name) => (colours[name] ??= style.getPropertyValue(`--${name}`).trim());
+    this.width = canvas.clientWidth;
+    canvas.width = Math.round(this.width * devicePixelRatio);
+    canvas.height = Math.round(this.height * devicePixelRatio);
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = `11.5px ${style.fontFamily}`;
+    pen.textBaseline = "middle";
+    if (!this.items) return this.write("Nothing to draw", this.width / 2, this.height / 2, "faint");
+    this.paint();
+    if (this.drag?.isLong) {
+      pen.globalAlpha = 0.3;
+      pen.fillStyle = this.colour("ink");
+      this.shade(Math.min(this.drag.from, this.drag.to), Math.max(this.drag.from, this.drag.to));
+    }
+    this.section.querySelector(".view").textContent = this.describeView();
+    this.placeTip();
+  }
+
+  write(text, x, y, colour, align = "center") {
+    this.pen.fillStyle = this.colour(colour) || colour;
+    this.pen.textAlign = align;
+    this.pen.fillText(text, x, y);
+  }
+
+  rule(x0, y0, x1, y1, colour, width = 1, dashes = []) {
+    const { pen } = this;
+    pen.strokeStyle = this.colour(colour);
+    pen.lineWidth = width;
+    pen.setLineDash(dashes);
+    pen.beginPath();
+    pen.moveTo(x0, y0);
+    pen.lineTo(x1, y1);
+    pen.stroke();
+    pen.setLineDash([]);
+  }
+
+  placeTip() {
+    const { tip, canvas, section } = this;
+    tip.hidden = this.cursor === null || Boolean(this.drag?.isLong);
+    if (tip.hidden) return;
+    const [x, y] = this.pointer ?? this.placeOf(this.middleOf(this.cursor));
+    const [left, top] = [canvas.offsetLeft + x, canvas.offsetTop + y];
+    const fitsRight = left + 16 + tip.offsetWidth < section.clientWidth;
+    const fitsBelow = canvas.getBoundingClientRect().top + y + 20 + tip.offsetHeight < innerHeight;
+    tip.style.left = `${Math.max(fitsRight ? left + 16 : left - 16 - tip.offsetWidth, 4)}px`;
+    tip.style.top = `${fitsBelow ? top + 20 : top - 20 - tip.offsetHeight}px`;
+  }
+
+  listen() {
+    const { canvas, section } = this;
+    const on = (type, handler) => canvas.addEventListener(type, handler, { passive: false });
+    const valueOf = (event) => this.valueAt(event.offsetX, event.offsetY);
+    const hover = (event) => this.point(this.itemAt(valueOf(event)), [event.offsetX, event.offsetY]);
+    const leave = () => {
+      this.drag = null;
+      this.point(null);
+    };
+
+    on("pointerdown", (event) => {
+      if (event.button) return;
+      canvas.setPointerCapture(event.pointerId);
+      this.drag = { x: event.offsetX, y: event.offsetY, from: valueOf(event) };
+    });
+    on("pointermove", (event) => {
+      if (this.drag) {
+        const distance = Math.hypot(event.offsetX - this.drag.x, event.offsetY - this.drag.y);
+        this.drag.to = valueOf(event);
+        this.drag.isLong = distance >= LEAST_DRAG && this.drag.to !== this.drag.from;
+      }
+      hover(event);
+    });
+    on("pointerup", (event) => {
+      const { from, to, isLong } = this.drag ?? {};
+      this.drag = null;
+      if (isLong) this.show(Math.min(from, to), Math.abs(to - from));
+      hover(event);
+    });
+    on("pointerleave", (event) => event.pointerType === "touch" || leave());
+    on("pointercancel", leave);
+    on("blur", leave);
+    on("dblclick", () => this.reset());
+    on("keydown", (event) => this.press(event));
+
+    // A chart that slides under the pointer must not stop the page from scrolling.
+    let scrolled = -Infinity;
+    addEventListener("wheel", (event) => event.defaultPrevented || (scrolled = event.timeStamp));
+    on("wheel", (event) => {
+      const pixels = event.deltaMode ? 30 : 1;
+      const sideways = event.deltaX || (event.shiftKey ? event.deltaY : 0);
+      const pans = event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY);
+      const hasNoEffect = this.span === this.total && (pans || event.deltaY > 0);
+      if (hasNoEffect || event.timeStamp - scrolled < 300) return;
+      event.preventDefault();
+      if (pans) this.show(this.low + (sideways * pixels * this.span) / 2000, this.span);
+      else this.zoom(Math.exp((event.deltaY * pixels) / 400), valueOf(event));
+      hover(event);
+    });
+
+    section.querySelector(".in").addEventListener("click", () => this.zoom(1 / 2));
+    section.querySelector(".out").addEventListener("click", () => this.zoom(2));
+    section.querySelector(".reset").addEventListener("click", () => this.reset());
+  }
+
+  press(event) {
+    const action = {
+      ArrowLeft: () => this.step(-1, event.shiftKey),
+      ArrowRight: () => this.step(1, event.shiftKey),
+      Home: () => this.moveTo(0),
+      End: () => this.moveTo(this.items - 1),
+      Escape: () => this.point(null),
+      "+": () => this.zoom(1 / 2),
+      "=": () => this.zoom(1 / 2),
+      "-": () => this.zoom(2),
+      0: () => this.reset(),
+    }[event.key];
+    if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    action();
+  }
+}
