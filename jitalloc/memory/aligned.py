@@ -5,7 +5,7 @@ from typing import Any
 from jitalloc.engine.alignment import skip_to_aligned
 from jitalloc.errors import StateError
 from jitalloc.memory.device import BYTE, Memory, address_of, as_bytes, view
-from jitalloc.memory.system import NOT_LIVE, SystemAllocator, as_system
+from jitalloc.memory.system import NOT_LIVE, as_system
 from jitalloc.policies import settings
 from jitalloc.units import Size, parse_size
 
@@ -13,9 +13,12 @@ ALIGNMENT = settings.size(None, least=1, power_of_two=True)
 
 
 class AlignedAllocator:
-    """A system allocator whose memory starts at a multiple of `alignment`, a power of two."""
+    """A system allocator, over another or over an arena, whose memory is aligned.
 
-    def __init__(self, underlying: SystemAllocator, alignment: Size) -> None:
+    `alignment` is a power of two. Failures pass through.
+    """
+
+    def __init__(self, underlying: Any, alignment: Size) -> None:
         self.underlying = as_system(underlying)
         self.alignment: int = ALIGNMENT.parse("alignment", alignment)
         self._live: dict[int, tuple[Memory, Any]] = {}

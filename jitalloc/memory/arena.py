@@ -1,6 +1,7 @@
 """Real memory, managed by the same compiled policies that a simulation runs."""
 
-import functools
+# ruff: noqa: SIM105 (`suppress` is a call, which an interrupt could end before the lock is let go)
+
 import operator
 from collections.abc import Callable
 from sys import is_finalizing
@@ -21,7 +22,7 @@ from jitalloc.memory.fitting import fitted
 from jitalloc.memory.lock import LOCK
 from jitalloc.memory.recording import trace_of
 from jitalloc.memory.segments import Segments
-from jitalloc.memory.shapes import Shape, ShapeLike, as_dims, as_dtype, byte_count
+from jitalloc.memory.shapes import Shape, ShapeLike, as_dims, layout_of
 from jitalloc.memory.system import SystemAllocator, as_system
 from jitalloc.policies.allocator import Block, Stats, stats_of
 from jitalloc.policies.registry import DEFAULT, PolicyLike
@@ -31,14 +32,6 @@ from jitalloc.units import MAX_SIZE, MiB, Size, format_size, parse_size
 
 _FREE_AT_ONCE = MiB
 """A smaller array's death is only noted, by C code, which is quicker and cannot lose a Ctrl-C."""
-
-
-def _layout(shape: Any, dtype: Any) -> tuple[Shape, np.dtype, int]:
-    dims, dtype = as_dims(shape), as_dtype(dtype)
-    return dims, dtype, byte_count(dims, dtype)
-
-
-_known_layout = functools.lru_cache(4096)(_layout)
 
 
 class Arena:
@@ -53,15 +46,15 @@ class Arena:
         self,
         capacity: Size | None = None,
         policy: PolicyLike = DEFAULT,
-        system: SystemAllocator | None = None,
+        system: "SystemAllocator | Arena | None" = None,
         *,
         alignment: Size = 64,
         record: bool = False,
     ) -> None:
         self.system = CPUAllocator() if system is None else as_system(system)
-        self.device: int | None = getattr(system, "device", None)
+        self.device: int | None = getattr(self.system, "device", None)
         """The number of the GPU that the memory is on; None for the host."""
-        capacity = getattr(system, "limit", None) if capacity is None else capacity
+        capacity = getattr(self.system, "limit", None) if capacity is None else capacity
         self.capacity = None if capacity is None else parse_size(capacity, "capacity")
         policy = as_policy(policy)
         alignment = ALIGNMENT.parse("alignment", alignment)
@@ -69,12 +62,13 @@ class Arena:
         if self.alignment > SEGMENT_ALIGNMENT:
             most = format_size(SEGMENT_ALIGNMENT)
             raise ArgumentError(f"an arena's alignment is at most {most}, not {self.alignment}")
-        self.policy = fitted(policy, self.capacity, self.alignment)
+        self.policy = fitted(policy, self.capacity, self.alignment, self.system)
         """The policy with the settings that the arena added: the one to replay its trace with."""
-        segments = Segments(self.system, self.alignment)
+        segments = Segments(self.system, self.alignment, self.device is not None)
         self._core = core = Core(self.policy, self.capacity, segments, bool(record))
         # The quick paths find everything here, one attribute away.
-        self._pointer, self._run, self._place = core.gate._pointer, core.run, gate.place.direct(2)
+        self._pointer, self._run = core.gate._pointer, core.run
+        self._place: Callable[..., Any] = gate.place.direct(2)
         self._dead, self._leases, self._windows = core.dead, core.leases, segments.windows
         self._note_death = core.dead.append
         self._view: Callable[..., Any] = np.ndarray if self.device is None else view
@@ -85,10 +79,12 @@ class Arena:
         It is a NumPy array, or on a GPU a `DeviceArray`. Raises `OutOfMemory` if there is no room
         even after giving back idle segments.
         """
+        if type(shape) is not tuple:
+            shape = (shape,) if type(shape) is int else as_dims(shape)
         try:
-            shape, dtype, size = _known_layout(shape, dtype)
-        except TypeError:  # not hashable
-            shape, dtype, size = _layout(shape, dtype)
+            shape, dtype, size = layout_of(dtype, *shape)
+        except TypeError:
+            shape, dtype, size = layout_of.__wrapped__(dtype, *shape)
         if not size:
             return self._nothing(shape, dtype)
         on_death = self._note_death if size < _FREE_AT_ONCE else self._core.free_now
@@ -116,23 +112,35 @@ class Arena:
         """The handle of a raw block, which lasts until `free` or the end of the arena."""
         if type(size) is not int or not 0 <= size <= MAX_SIZE:
             size = parse_size(size)
-        with LOCK:
+        try:  # `with LOCK`, at half the cost
+            LOCK.acquire()
             if self._dead:
                 self._core.collect()
             handle = self._run(self._pointer, OP_ALLOC, size)
             return handle if handle > 0 else self._core.finish_allocation(size, handle)
+        finally:
+            try:
+                LOCK.release()
+            except RuntimeError:  # the wait for it was interrupted
+                pass
 
     def free(self, handle: int) -> None:
         """Free a raw block. Raises `StateError`, and changes nothing, if it is not a live one."""
-        if type(handle) is not int or not 0 < handle < 2**63 or handle in self._leases:
-            handle = self._raw(handle)
         if is_finalizing():  # a daemon thread may have stopped with the lock
             return
-        with LOCK:
+        if type(handle) is not int or not 0 < handle < 2**63 or handle in self._leases:
+            handle = self._raw(handle)
+        try:
+            LOCK.acquire()
             if self._dead:
                 self._core.collect()
             if outcome := self._run(self._pointer, OP_FREE, handle):
                 self._core.finish_free(handle, outcome)
+        finally:
+            try:
+                LOCK.release()
+            except RuntimeError:
+                pass
 
     def address(self, handle: int) -> int:
         """A raw block's pointer; 0 for a request of no bytes."""

@@ -12,14 +12,15 @@ from jitalloc.engine.heap import FREE, NONE
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import OutOfMemory, StateError
 from jitalloc.memory import gate
+from jitalloc.memory.fitting import STATELESS_REFUSERS
 from jitalloc.memory.lock import LOCK
 from jitalloc.memory.segments import Segments
 from jitalloc.policies.allocator import Block, out_of_memory, stepping_heap
 from jitalloc.policies.model import Policy
-from jitalloc.policies.registry import BUILT_IN
 
 Result = TypeVar("Result")
 
+_NOT_RUN = 1 << 63  # no outcome is as large
 _STATE = gate.Gate.fields["state"].word
 _SHUT = {
     gate.BUSY: "the arena is in the middle of another call, or its policy raised an error in one",
@@ -43,13 +44,15 @@ class Core:
         self.segments = segments
         self.heap = stepping_heap(policy, capacity, segments)
         self.heap.follow_system = 0
+        # The callback is in a cycle of references, and would keep the segments until a collection.
+        weakref.finalize(self, segments.abandon).atexit = False
         self.gate = gate.Gate(self.heap, record)
         self.run = gate.run.direct(3)
         self.leases: dict[int, Lease] = {}
         self.dead: deque[Any] = deque()
         """Leases whose blocks are to be freed before the next event."""
         self.free_now = _free_now(weakref.ref(self))
-        self._refusals_change_nothing = isinstance(policy._model, BUILT_IN)
+        self._refusals_change_nothing = policy.name in STATELESS_REFUSERS
 
     def require_open(self) -> None:
         if self.gate.state != gate.OPEN:
@@ -65,37 +68,35 @@ class Core:
         finally:
             words[_STATE] = gate.OPEN
 
-    def finish(self, op: int, value: int, outcome: int) -> int:
-        """Carry a step on from any outcome to a handle, a byte count, REFUSED or BAD_HANDLE."""
-        while outcome == step.NEEDS_ROOM:
-            self.alone(self._tidy)
-            outcome = self.run(self.gate._pointer, op, value)
-        if outcome == gate.SHUT:
-            self.require_open()
-        if outcome > gate.UNSETTLED and outcome != step.REFUSED:
-            return outcome
-        outcome = outcome if outcome == step.REFUSED else gate.UNSETTLED - outcome
+    def step(self, op: int, value: int = 0, outcome: int = _NOT_RUN) -> int:
+        """Run an event, or carry it on from a quick path's outcome, until it is done or refused."""
         try:
-            self.alone(self._tidy)
-            self.segments.raise_pending()
+            while outcome in (_NOT_RUN, step.NEEDS_ROOM):
+                if outcome == step.NEEDS_ROOM:
+                    self.alone(self._tidy)
+                [outcome] = map(self.run, [self.gate._pointer], [op], [value])  # as `Arena.empty`
+            if outcome == gate.SHUT:
+                self.require_open()
+            if outcome <= gate.UNSETTLED or outcome == step.REFUSED:
+                self.alone(self._tidy)
+                self.segments.raise_pending()
+            return gate.settled(outcome)
         except BaseException:
             if op == OP_ALLOC:
                 self.discard(outcome)
             raise
-        return outcome
-
-    def step(self, op: int, value: int = 0) -> int:
-        return self.finish(op, value, self.run(self.gate._pointer, op, value))
 
     def finish_allocation(self, size: int, outcome: int) -> int:
         """A handle. A refused request is tried again if anything can first be given back."""
-        handle = self.finish(OP_ALLOC, size, outcome)
+        handle = self.step(OP_ALLOC, size, outcome)
         while handle == step.REFUSED and self._make_way(size):
             self.segments.refusal = ""
             handle = self.step(OP_ALLOC, size)
         reason, self.segments.refusal = self.segments.refusal, ""
         if handle != step.REFUSED:
             return handle
+        if not reason and self.heap.reserved + size < self.heap.capacity:
+            reason = "the segment that the policy needs for it would pass its limit"
         message = str(self.alone(out_of_memory, self.heap, size))
         raise OutOfMemory(f"{message}; {reason}" if reason else message)
 
@@ -104,11 +105,11 @@ class Core:
         if outcome == gate.SHUT and self.gate.state == gate.BUSY:
             self.require_raw(handle)
             self.discard(handle)
-        elif self.finish(OP_FREE, handle, outcome) == step.BAD_HANDLE:
+        elif self.step(OP_FREE, handle, outcome) == step.BAD_HANDLE:
             self.require_raw(handle)
 
     def _make_way(self, size: int) -> bool:
-        heap, events = self.heap, self.gate.events
+        heap, refusal = self.heap, self.gate.events - 1
         before = heap.allocated, heap.reserved
         self.sweep()
         idle = self.alone(self._idle_bytes)
@@ -117,7 +118,7 @@ class Core:
         if (heap.allocated, heap.reserved) == before:
             return False
         if self._refusals_change_nothing:
-            self.alone(self._forget_refusal, events - 1)
+            self.alone(self._forget_refusal, refusal)
         return True
 
     def _idle_bytes(self) -> int:
@@ -142,8 +143,8 @@ class Core:
 
     def discard(self, outcome: int) -> None:
         """Have the block of an allocation, if there is one, freed before the next event."""
-        handle = max(outcome, gate.UNSETTLED - outcome)
-        if handle > step.SLOT_MASK and handle not in self.leases:
+        handle = gate.settled(outcome)
+        if step.SLOT_MASK < handle < _NOT_RUN and handle not in self.leases:
             lease = Lease(Lease)  # with no callback, so it counts as dead
             lease.handle = handle
             self.leases[handle] = lease
@@ -159,7 +160,7 @@ class Core:
                 dead.appendleft(lease)
                 return
             if outcome:
-                self.finish(OP_FREE, lease.handle, outcome)
+                self.step(OP_FREE, lease.handle, outcome)
             self.leases.pop(lease.handle, None)
 
     def sweep(self) -> None:

@@ -28,6 +28,8 @@ class CPUAllocator(CountingAllocator):
         self.use_pinned_memory = flag(False).parse("use_pinned_memory", use_pinned_memory)
         self.refused_locks = 0
         super().__init__(int(self.use_pinned_memory), limit)
+        if sys.platform != "win32" and not self.use_pinned_memory:  # untouched pages cost nothing
+            self._room = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def _get(self, size: int) -> np.ndarray:
         try:

@@ -72,17 +72,21 @@ class GPUAllocator(CountingAllocator):
         super().__init__(0, limit)
         self.device = whole(0, 0, 2**31 - 1).parse("device", device)
         self._context = _Context(self.device)
+        self._room = self._available()
 
     def _get(self, size: int) -> DeviceArray:
         try:
             (address,) = self._context.call("cuMemAlloc", size)
         except _Full:
-            available = format_size(self._context.call("cuMemGetInfo")[0])
+            available = format_size(self._available())
             raise self._refusal(size, f"cuda:{self.device} has {available} available") from None
         return DeviceArray(int(address), (size,), BYTE, self.device)
 
     def _put(self, memory: DeviceArray) -> None:
         self._context.free("cuMemFree", memory.address)
+
+    def _available(self) -> int:
+        return self._context.call("cuMemGetInfo")[0]
 
 
 class CUDAPinnedAllocator(CountingAllocator):
@@ -104,4 +108,4 @@ class CUDAPinnedAllocator(CountingAllocator):
             raise self._refusal(size, "the driver can pin no more") from None
         pages = (ctypes.c_ubyte * size).from_address(address)
         weakref.finalize(pages, self._context.free, "cuMemFreeHost", address).atexit = False
-        return np.frombuffer(pages, BYTE)
+        return np.frombuffer(memoryview(pages), BYTE)

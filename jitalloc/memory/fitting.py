@@ -10,8 +10,8 @@ from jitalloc.policies.model import Policy
 from jitalloc.policies.torch_caching import pools as torch_pools
 from jitalloc.units import GiB, MiB
 
-_LARGEST_SEGMENT = 4 * GiB
-"""By default. A capacity may exceed the machine's memory, but a segment cannot."""
+_ROOM = 4 * GiB
+"""The largest default segment from a system that does not say what it has room for."""
 
 _UNITS: dict[str, Callable[[Mapping[str, Any]], int]] = {
     "paddle-buddy": lambda values: math.gcd(paddle_buddy.HEADER, values["min_chunk_size"] or 0),
@@ -23,27 +23,31 @@ _UNITS: dict[str, Callable[[Mapping[str, Any]], int]] = {
 }
 """A number that divides every offset that the policy gives."""
 
+STATELESS_REFUSERS = ("paddle-buddy", "tlsf", "binary-buddy")
+"""The policies in which a refused request changes nothing."""
 
-def fitted(policy: Policy, capacity: int | None, alignment: int) -> Policy:
+
+def fitted(policy: Policy, capacity: int | None, alignment: int, system: object) -> Policy:
     """The policy with defaults that suit an arena. Settings that the user gave are kept."""
     values = policy.settings
     if policy.name == "torch-caching" and values["expandable_segments"]:
         raise ArgumentError("an arena cannot have expandable_segments: its segments never grow")
-    sizes = _segment_sizes(policy, capacity) if capacity else {}
-    added = {name: value for name, value in sizes.items() if name not in policy._given}
+    room = getattr(system, "_room", None) or _ROOM
+    sizes = _segment_sizes(policy, capacity, room) if capacity else {}
+    added = {name: value for name, value in sizes.items() if policy._given.get(name) is None}
     unit = _UNITS[policy.name](values) if policy.name in _UNITS else 1
     if unit % alignment and (values["align"] or 1) < alignment:
         added["align"] = alignment
     return policy.replace(**added)
 
 
-def _segment_sizes(policy: Policy, capacity: int) -> dict[str, Any]:
-    """As few segments as can be, since no block spans two. Untouched pages cost no RAM."""
-    count = -(-capacity // _LARGEST_SEGMENT)
-    if policy.name == "paddle-buddy":
-        return {"max_chunk_size": capacity // count}
-    if policy.name == "tlsf":
-        return {"pool_size": capacity // count & -policy.settings["alignment"] or 1}
-    if policy.name == "bfc" and count == 1:
-        return {"allow_growth": False}
+def _segment_sizes(policy: Policy, capacity: int, room: int) -> dict[str, Any]:
+    """One segment if the system has room for it, since no block can span two."""
+    whole: dict[str, dict[str, Any]] = {
+        "paddle-buddy": {"max_chunk_size": capacity},
+        "tlsf": {"pool_size": capacity & -policy.settings.get("alignment", 1) or 1},
+        "bfc": {"allow_growth": False},
+    }
+    if capacity <= room and policy.name in whole:
+        return whole[policy.name]
     return policy._model.sized_for(capacity)

@@ -55,6 +55,11 @@ class Gate(Struct):
 GATE = Gate.numba_type
 
 
+def settled(outcome: int) -> int:
+    """A step's own outcome, whether or not it called the system."""
+    return UNSETTLED - outcome if outcome <= UNSETTLED else outcome
+
+
 @inlined
 def _log(gate: Gate, op: int, id: int, size: int) -> None:
     at = _WIDTH * gate.events

@@ -19,7 +19,7 @@ def trace_of(
     origin = Origin(
         source="arena",
         device="cpu" if device is None else f"cuda:{device}",
-        recording=Recording(policy.name, dict(policy._changed), capacity),
+        recording=Recording(policy.name, dict(policy._changed), capacity, missing="addresses"),
         notes=(note,) if refusals else (),
     )
     return assemble({"op": np.array(OP_NAMES)[op], "id": id, "size": size}, origin)

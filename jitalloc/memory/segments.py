@@ -14,6 +14,8 @@ from jitalloc.memory.device import DeviceArray, address_of, as_bytes
 from jitalloc.memory.lock import LOCK
 from jitalloc.memory.system import SystemAllocator
 
+_NO_MEMORY = "the system allocator gave no memory"
+
 
 class Segments(System):
     """Gets segments from a system allocator.
@@ -22,25 +24,33 @@ class Segments(System):
     gives back returns to the system with its window's last reference, so arrays outlive the heap.
     """
 
-    def __init__(self, system: SystemAllocator, alignment: int) -> None:
+    def __init__(self, system: SystemAllocator, alignment: int, on_gpu: bool) -> None:
         self.windows: dict[int, Any] = {}
         self.refusal = ""
         """What the system allocator said, if it has refused since this was cleared."""
         self.refusals = 0
-        self._system, self._alignment = system, alignment
+        self._system, self._alignment, self._on_gpu = system, alignment, on_gpu
         self._returns: dict[int, weakref.finalize] = {}
 
     def get(self, segment: int, size: int) -> tuple[int, int] | None:
+        self.refusals += 1  # unless all goes well
+        place = self._get(segment, size)
+        self.refusals -= place is not None
+        return place
+
+    def _get(self, segment: int, size: int) -> tuple[int, int] | None:
         self.give_back(segment)  # what an interrupted call may have left in this row
         system = self._system
         try:
             memory, index = system.allocate(size)
         except MemoryError as error:
-            return self._refuse(str(error))
+            self.refusal = str(error) or _NO_MEMORY
+            return None
         if memory is None:
-            return self._refuse("")
+            self.refusal = _NO_MEMORY
+            return None
         try:
-            window, address = _window(memory, size)
+            window, address = _window(memory, size, self._on_gpu)
         except BaseException:
             system.free(memory, index)
             raise
@@ -49,7 +59,7 @@ class Segments(System):
         self.windows[segment] = window
         if address % self._alignment:  # simulated segments are aligned, and a replay must agree
             self._system = AlignedAllocator(system, self._alignment)
-            return self.get(segment, size)
+            return self._get(segment, size)
         return address, index
 
     def give_back(self, segment: int) -> None:
@@ -79,16 +89,13 @@ class Segments(System):
         self._returns.clear()
         self.windows.clear()
 
-    def _refuse(self, reason: str) -> Any:
-        self.refusal = reason or "the system allocator gave no memory"
-        self.refusals += 1
-        return None
 
-
-def _window(memory: Any, size: int) -> tuple[Any, int]:
+def _window(memory: Any, size: int, on_gpu: bool) -> tuple[Any, int]:
     data = as_bytes(memory)
     if data.nbytes < size or (isinstance(data, np.ndarray) and not data.flags.writeable):
         raise StateError(f"the system allocator did not give {size} writable bytes")
+    if isinstance(data, DeviceArray) != on_gpu:
+        raise StateError("a system allocator must have a `device` just if it gives DeviceArrays")
     if isinstance(data, DeviceArray):
         return data, data.address
     # Were it an ndarray, NumPy would make it the base of views, which would outlive their block.

@@ -1,5 +1,6 @@
 """Checks on shapes and dtypes, made before any memory is touched."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable
@@ -20,7 +21,7 @@ _ML_DTYPES = ("bfloat16", "float8_", "float6_", "float4_")
 def as_dims(shape: Any) -> Shape:
     """Whole numbers, of any sign, whose product fits in 64 bits."""
     try:
-        lengths = shape if np.iterable(shape) else [shape]
+        lengths: Any = shape if np.iterable(shape) else [shape]
         if len(lengths) > _MOST_DIMS:
             raise ArgumentError(f"a shape has at most {_MOST_DIMS} dims, not {len(lengths)}")
         dims = tuple(map(operator.index, lengths))
@@ -55,3 +56,10 @@ def byte_count(dims: Shape, dtype: np.dtype) -> int:
             f"shape {dims} of {dtype} overflows the largest size, {format_size(MAX_SIZE)}"
         )
     return math.prod(dims) * dtype.itemsize
+
+
+@functools.lru_cache(4096, typed=True)
+def layout_of(dtype: Any, *shape: Any) -> tuple[Shape, np.dtype, int]:
+    """The checked dims, dtype and size. Raises `TypeError` for what cannot be hashed."""
+    dims, dtype = as_dims(shape), as_dtype(dtype)
+    return dims, dtype, byte_count(dims, dtype)

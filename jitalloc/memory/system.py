@@ -3,8 +3,9 @@
 from typing import Any, Protocol, runtime_checkable
 
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
-from jitalloc.memory.device import Memory
+from jitalloc.memory.device import BYTE, Memory
 from jitalloc.memory.lock import LOCK
+from jitalloc.policies.allocator import Allocator
 from jitalloc.units import Size, format_size, parse_size
 
 NOT_LIVE = "the memory is already free, or is not from this allocator"
@@ -30,6 +31,8 @@ class CountingAllocator:
     thread_safe = True
     device: int | None = None
     """The number of the GPU that the memory is on; None for the host."""
+    _room: int | None = None
+    """The largest segment that an arena may take by default, if that is known."""
 
     def __init__(self, index: int, limit: Size | None) -> None:
         self.limit = None if limit is None else parse_size(limit, "limit")
@@ -80,7 +83,20 @@ class CountingAllocator:
         """Undo what cannot wait until the memory's last view dies."""
 
 
+class ArenaAllocator(CountingAllocator):
+    """An arena in the role of a system allocator."""
+
+    def __init__(self, arena: Any) -> None:
+        super().__init__(0, None)
+        self.arena, self.device = arena, arena.device
+
+    def _get(self, size: int) -> Memory:
+        return self.arena.empty(size, BYTE)
+
+
 def as_system(system: object) -> SystemAllocator:
+    if isinstance(system, Allocator):
+        raise ArgumentError("an Allocator has no real memory; to align it, give its policy align=N")
     if isinstance(system, type) or not isinstance(system, SystemAllocator):
         raise ArgumentError(f"expected a system allocator such as CPUAllocator(), not {system!r}")
-    return system
+    return ArenaAllocator(system) if hasattr(system, "empty") else system

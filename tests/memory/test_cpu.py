@@ -1,0 +1,49 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from jitalloc.memory import CPUAllocator
+from tests.memory.helpers import run_script
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and Linux's limits")
+
+
+def locked_kib():
+    return int(re.search(r"VmLck:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def test_memory_is_page_aligned_and_still_readable_after_free():
+    system = CPUAllocator()
+    memory, index = system.allocate(5000)
+    memory[:] = 9
+    system.free(memory, index)
+    assert memory.ctypes.data % 4096 == 0
+    assert memory.sum() == 9 * 5000
+
+
+@linux_only
+@pytest.mark.parametrize(("pinned", "kib"), [(False, 0), (True, 64)])
+def test_pages_are_locked_only_if_asked_and_until_freed(pinned, kib):
+    system, before = CPUAllocator(use_pinned_memory=pinned), locked_kib()
+    memory, index = system.allocate("64KiB")
+    assert (locked_kib() - before, system.refused_locks) == (kib, 0)
+    system.free(memory, index)
+    assert locked_kib() == before
+
+
+@linux_only
+def test_a_refused_lock_is_reported_and_the_memory_is_usable():
+    said = run_script("""
+        import resource, warnings
+        system = CPUAllocator(use_pinned_memory=True)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
+        if os.getuid() == 0:
+            os.setuid(65534)  # root may ignore the limit
+        with warnings.catch_warnings(record=True) as caught:
+            memory, index = system.allocate("1MiB")
+        memory[:] = 1
+        print(index, system.refused_locks, caught[0].category.__name__, caught[0].message)
+    """)
+    assert said.startswith("1 1 RuntimeWarning cannot lock 1 MiB in RAM")
