@@ -10,7 +10,7 @@ import numpy as np
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import TraceError
 from jitalloc.traces.columns import OPTIONAL, Places, clean_columns
-from jitalloc.traces.slots import NO_SLOT, SlotMap
+from jitalloc.traces.slots import NO_SLOT, LaneMap, SlotMap
 
 MAX_LANES = 16_384
 """The most pairs of stream and private pool in one trace. Each has an index of its own."""
@@ -97,7 +97,7 @@ class Linker:
         self._places = places
         self._slots = SlotMap()
         self._text_ids: _TextIds | None = None
-        self._lanes = {(0, 0): 0}
+        self._lanes = LaneMap(MAX_LANES)
         self._events = 0
 
     def link(self, given: Mapping[str, Any], places: Places | None = None) -> Chunk:
@@ -122,7 +122,8 @@ class Linker:
         self._events += len(op)
 
         slot = self._slots.assign(op, ids)
-        strays = np.flatnonzero((slot == NO_SLOT) & (op[: len(slot)] == OP_FREE))
+        strays = np.flatnonzero(slot == NO_SLOT)
+        strays = strays[op[strays] == OP_FREE]
         wrong = _repeats(op, ids, strays) if drop else strays
         if len(wrong) or len(slot) < len(op):
             raise self._unpaired(op, ids, int(wrong[0]) if len(wrong) else len(slot), places)
@@ -132,7 +133,7 @@ class Linker:
             if "free_requested" in columns:
                 columns["free_requested"] -= np.searchsorted(strays, columns["free_requested"])
         lane = self._assign_lanes(columns)
-        return Chunk(columns, slot, self._slots.slots, lane, tuple(self._lanes)), strays
+        return Chunk(columns, slot, self._slots.slots, lane, self._lanes.pairs), strays
 
     def _unpaired(self, op: np.ndarray, ids: np.ndarray, event: int, places: Places) -> TraceError:
         key = int(ids[event])
@@ -148,26 +149,15 @@ class Linker:
     def _assign_lanes(self, columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
         if "stream" not in columns and "pool" not in columns:
             return None
-        events = np.flatnonzero(columns["op"] != OP_FREE)
-        (streams, stream), (pools, pool) = (
-            np.unique(columns[name][events], return_inverse=True)
-            if name in columns
-            else (np.zeros(1, np.int64), np.zeros(len(events), np.int64))
-            for name in ("stream", "pool")
+        none = np.zeros(0, np.int64)
+        lane = self._lanes.assign(
+            columns["op"], columns.get("stream", none), columns.get("pool", none)
         )
-        pairs, pair = np.unique(stream * len(pools) + pool, return_inverse=True)
-        pairs = pairs[: MAX_LANES + 1]
-        keys = zip(
-            streams[pairs // len(pools)].tolist(), pools[pairs % len(pools)].tolist(), strict=True
-        )
-        rows = np.array([self._lanes.setdefault(key, len(self._lanes)) for key in keys], np.uint32)
-        if len(self._lanes) > MAX_LANES:
+        if lane is None:
             raise TraceError(
                 f"{self._places.source}: more than the limit of {MAX_LANES:,} pairs of stream "
                 "and private pool"
             )
-        lane = np.zeros(len(columns["op"]), np.uint32)
-        lane[events] = rows[pair]
         return lane
 
 

@@ -49,6 +49,10 @@ class Places:
         return TraceError(f"{self.source}, {self.of_event(int(event))}: {problem}")
 
 
+class Unshared(dict[str, np.ndarray]):
+    """Columns that nothing else holds or will change, which therefore need no copy."""
+
+
 def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndarray]:
     """Checked copies of the columns. If any id is text, the ids are objects: ints and strings."""
     arrays = {
@@ -64,18 +68,20 @@ def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndar
         raise TraceError(f"{places.source}: the columns differ in length: {lengths}")
 
     op = op_codes(arrays.pop("op"), places)
+    ids, unshared = arrays.pop("id"), isinstance(given, Unshared)
     columns = {
         "op": op,
-        "id": _ids(arrays.pop("id"), op, places),
-        "size": checked_sizes(arrays.pop("size"), op, places),
+        "id": ids if unshared and ids.dtype == np.int64 else _ids(ids, op, places),
+        "size": checked_sizes(arrays.pop("size"), op, places, in_place=unshared),
     }
     for name, array in arrays.items():
         if array.dtype.kind in "iu" and not (array != OPTIONAL[name]).any():
             continue
-        column = integers(name, array, places, OPTIONAL[name])
-        if name in ("pool", "stack"):
-            _refuse(column < 0, column, f"{name} {{}} is negative", places)
-        if (column != OPTIONAL[name]).any():
+        is_ready = unshared and array.dtype == np.int64
+        column = array if is_ready else integers(name, array, places, OPTIONAL[name])
+        if name in ("pool", "stack", "free_requested"):
+            _refuse(column < OPTIONAL[name], column, f"{name} {{}} is negative", places)
+        if array.dtype.kind in "iu" or (column != OPTIONAL[name]).any():
             columns[name] = column
     return columns
 
@@ -121,7 +127,8 @@ def op_codes(values: np.ndarray, places: Places) -> np.ndarray:
             code = op_code
         codes = np.fromiter(map(code, words), np.uint8, len(words))
     problem = "unknown op {}; the ops are alloc, free and release"
-    _refuse((codes < 0) | (codes >= NO_OP), values, problem, places)
+    if not 0 <= codes.min(initial=0) <= codes.max(initial=0) < NO_OP:
+        _refuse((codes < 0) | (codes >= NO_OP), values, problem, places)
     return codes.astype(np.uint8)
 
 
@@ -184,12 +191,16 @@ def _ids(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
     return np.array(ids, object if str in set(map(type, ids)) else np.int64)
 
 
-def checked_sizes(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
+def checked_sizes(
+    values: np.ndarray, op: np.ndarray, places: Places, in_place: bool = False
+) -> np.ndarray:
     """Only an allocation has a size; every other event gets 0."""
     if values.dtype.kind == "f" and _whole_floats(values[op == OP_ALLOC]):
         values = np.where(op == OP_ALLOC, values, 0).astype(np.int64)
     if values.dtype.kind in "iu":
-        sizes = values * (op == OP_ALLOC)
+        sizes = np.multiply(
+            values, op == OP_ALLOC, out=values if in_place and values.flags.writeable else None
+        )
         if len(sizes) and not 0 <= int(sizes.min()) <= int(sizes.max()) <= MAX_SIZE:
             _refuse(sizes < 0, sizes, "size {} is negative", places)
             problem = f"size {{}} is more than the limit of {format_size(MAX_SIZE)}"

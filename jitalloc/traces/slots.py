@@ -45,6 +45,29 @@ class SlotMap:
             _rehash(old, self._cells)
 
 
+class LaneMap:
+    """Numbers the pairs of stream and private pool as they appear. The pair (0, 0) is 0."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._cells = np.zeros(0, np.uint32)
+        self._pairs = np.zeros((1, 2), np.int64)
+        self._count = 1
+
+    @property
+    def pairs(self) -> tuple[tuple[int, int], ...]:
+        return tuple((stream, pool) for stream, pool in self._pairs[: self._count].tolist())
+
+    def assign(self, op: np.ndarray, stream: np.ndarray, pool: np.ndarray) -> np.ndarray | None:
+        """Each event's number, or None if there are too many. An empty column is all 0."""
+        if not len(self._cells):
+            self._cells = np.zeros(2 << self._most.bit_length(), np.uint32)
+            self._pairs = np.zeros((self._most, 2), np.int64)
+        lane = np.zeros(len(op), np.uint32)
+        self._count = _assign_lanes(op, stream, pool, lane, self._cells, self._pairs, self._count)
+        return lane if self._count <= self._most else None
+
+
 @inlined
 def _home(key: int, mask: int) -> int:
     mixed = np.uint64(key) * _GOLDEN
@@ -111,3 +134,31 @@ def _rehash(old: np.ndarray, cells: np.ndarray) -> None:
         if old[row, 1] != NO_SLOT:
             at = _find(cells, old[row, 0])
             cells[at, 0], cells[at, 1] = old[row, 0], old[row, 1]
+
+
+@entry
+def _assign_lanes(
+    op: np.ndarray,
+    streams: np.ndarray,
+    pools: np.ndarray,
+    lane: np.ndarray,
+    cells: np.ndarray,
+    pairs: np.ndarray,
+    count: int,
+) -> int:
+    mask = len(cells) - 1
+    for event in range(len(op)):
+        stream = streams[event] if len(streams) else 0
+        pool = pools[event] if len(pools) else 0
+        if op[event] == OP_FREE or stream == pool == 0:
+            continue
+        at = _home(stream + pool * _GOLDEN, mask)
+        while cells[at] and (pairs[cells[at], 0] != stream or pairs[cells[at], 1] != pool):
+            at = (at + 1) & mask
+        if not cells[at]:
+            if count >= len(pairs):
+                return len(pairs) + 1
+            cells[at], pairs[count, 0], pairs[count, 1] = count, stream, pool
+            count += 1
+        lane[event] = cells[at]
+    return count

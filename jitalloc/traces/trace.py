@@ -111,10 +111,7 @@ class Stream:
 
     def load(self) -> Trace:
         """All the events as one `Trace` in memory."""
-        chunks = list(self)
-        names = dict.fromkeys(name for chunk in chunks for name in chunk.columns)
-        columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
-        return assemble(columns or dict.fromkeys(("op", "id", "size"), np.empty(0)), self.origin)
+        return join_chunks(self, self.origin)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save as `Trace.write` does, a chunk at a time."""
@@ -143,6 +140,20 @@ def _columns_of(table: Any) -> dict[str, Any]:
     if not is_table(table):
         raise TraceError(f"a chunk must be a table of columns, not a {type(table).__name__}")
     return columns_of(table, "stream")
+
+
+def join_chunks(chunks: Iterable[Chunk], origin: Origin) -> Trace:
+    """All the chunks of one `Linker` as one trace."""
+    parts = list(chunks) or [Linker(Places()).link(dict.fromkeys(("op", "id", "size"), ()))]
+    names = dict.fromkeys(name for part in parts for name in part.columns)
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
+    columns["id"] = columns["id"].astype(np.int64, copy=False)
+    slot, lane = np.concatenate([part._slot for part in parts]), None
+    if any(part._lane is not None for part in parts):
+        lanes = [np.zeros(len(p), np.uint32) if p._lane is None else p._lane for p in parts]
+        lane = np.concatenate(lanes)
+    whole = Chunk(columns, slot, max(part._slots for part in parts), lane, parts[-1]._lanes)
+    return Trace.__new__(Trace)._fill(whole, origin)
 
 
 def assemble(columns: Mapping[str, Any], origin: Origin, places: Places | None = None) -> Trace:

@@ -5,7 +5,6 @@ A format is a module here with `matches(source)` and `read(source, device)`, and
 """
 
 import importlib
-import importlib.util
 import os
 from collections.abc import Mapping
 from types import ModuleType
@@ -40,13 +39,12 @@ def _module(name: str) -> ModuleType:
 
 def _format_of(source: Source) -> ModuleType:
     for name in FORMATS:
-        if not importlib.util.find_spec(f"{__name__}.{name}"):  # TEMPORARY
-            continue
         if _module(name).matches(source):
             return _module(name)
     if not source.head_text.strip():
         raise source.error("the file is empty")
-    _module("csv").explain_mismatch(source)
+    for name in ("minimalloc", "csv"):
+        _module(name).explain_mismatch(source)
     raise source.error("it is not a trace in any known format")
 
 

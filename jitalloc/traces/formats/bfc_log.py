@@ -169,10 +169,11 @@ def _settings(allocator: _Allocator) -> tuple[dict[str, Any], bool]:
         total = peak if dump.limit.allows(peak) else max(dump.limit.size, peak)
     elif trimmed or allocator.failures or allocator.collected or not growth:
         total = peak
+        if len(trimmed) > 1:
+            allocator.ledger.missing = "the allocator's limit, from which it backed off"
     settings: dict[str, Any] = {"allow_growth": growth, "garbage_collection": allocator.collected}
     if not total or total > MAX_SIZE:
         return settings, False
     backed_off = any(total - reserved >= 256 for reserved in trimmed)
     refused = backed_off or any(need <= total // 256 * 256 for need in allocator.failures)
-    refused = refused and not (dump.blocks and allocator.ledger.missing)
     return {"total_memory": total, **settings}, refused

@@ -4,24 +4,26 @@ PyArrow parses each block of a large file that is regular. Python's `csv` takes 
 and small files, which are read before PyArrow could be imported.
 """
 
-import bisect
+import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 
-from jitalloc.traces.columns import NO_OP, Places, op_code, op_codes
+from jitalloc.traces.columns import NO_OP, OPTIONAL, Places, Unshared, op_code, op_codes
 from jitalloc.traces.formats import delimited
 from jitalloc.traces.formats.delimited import Header
 from jitalloc.traces.formats.names import EVENT, REPLAYED
 from jitalloc.traces.formats.numbers import plain_numbers
 from jitalloc.traces.formats.source import Source
-from jitalloc.traces.formats.streaming import Batch, check_length, joined
+from jitalloc.traces.formats.streaming import Batch, read_batches
 from jitalloc.traces.origin import Origin
-from jitalloc.traces.trace import Trace, assemble
+from jitalloc.traces.trace import Trace
 from jitalloc.units import KiB
 
 ARROW_FROM = 512 * KiB
+MOST_THREADS = 16
 ALWAYS_WRITTEN, WRITTEN = (*EVENT, "stream"), REPLAYED
 
 
@@ -59,9 +61,8 @@ def batches(source: Source) -> Iterator[Batch]:
     delimited.check_header(source, header, EVENT)
     _refuse_events(source, source.head_text.split("\n", header.line)[: header.line - 1])
     line = header.line + 1
-    for block in delimited.body(source, header):
+    for block, columns in _parsed_ahead(delimited.body(source, header), header):
         lines: Sequence[int]
-        columns = _parse_regular(block, header) if len(block) >= ARROW_FROM else None
         if columns:
             lines = range(line, line + len(columns["op"]))
             line += len(lines)
@@ -70,7 +71,29 @@ def batches(source: Source) -> Iterator[Batch]:
             lines = np.array(numbers)  # type: ignore[assignment]
             columns = _parse_cells(cells, header, _places(source, lines))
             line += block.count(b"\n")
-        yield columns, _places(source, lines)
+        yield Unshared(columns), _places(source, lines)
+
+
+def _parsed_ahead(
+    blocks: Iterator[bytes], header: Header
+) -> Iterator[tuple[bytes, dict[str, np.ndarray] | None]]:
+    """Each block with `_parse_regular` of it, which threads work out while the next are read."""
+    first = list(itertools.islice(blocks, 2))
+    if sum(map(len, first)) < ARROW_FROM:
+        yield from ((block, None) for block in itertools.chain(first, blocks))
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    import pyarrow as pa
+
+    threads = min(pa.cpu_count(), MOST_THREADS)
+    waiting: deque[tuple[bytes, Future[dict[str, np.ndarray] | None]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for block in itertools.chain(first, blocks):
+            waiting.append((block, pool.submit(_parse_regular, block, header)))
+            if len(waiting) > 2 * threads:
+                yield waiting[0][0], waiting.popleft()[1].result()
+        yield from ((block, future.result()) for block, future in waiting)
 
 
 def _parse_regular(block: bytes, header: Header) -> dict[str, np.ndarray] | None:
@@ -80,12 +103,15 @@ def _parse_regular(block: bytes, header: Header) -> dict[str, np.ndarray] | None
 
     from jitalloc.traces.formats.arrow import numpy_columns
 
+    if block.isspace():
+        return None
+    names = list(map(str, range(len(header.cells))))
     types = {str(at): pa.int64() for at in header.positions.values()}
-    types[str(header.positions["op"])] = pa.dictionary(pa.int32(), pa.string())
+    types[str(header.positions["op"])] = pa.binary()
     try:
         table = csv.read_csv(
             pa.BufferReader(_own_copy(block)),
-            csv.ReadOptions(column_names=list(map(str, range(len(header.cells))))),
+            csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
             csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False),
             csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
         )
@@ -94,7 +120,9 @@ def _parse_regular(block: bytes, header: Header) -> dict[str, np.ndarray] | None
     if b'"' in block and len(table) != block.count(b"\n") + (not block.endswith(b"\n")):
         return None
     columns = numpy_columns({name: table[str(at)] for name, at in header.positions.items()})
-    return None if any(column.dtype == object for column in columns.values()) else columns
+    if any(column.dtype == object for column in columns.values()):
+        return None
+    return {n: c for n, c in columns.items() if n in EVENT or (c != OPTIONAL[n]).any()}
 
 
 def _own_copy(block: bytes) -> Any:
@@ -102,7 +130,7 @@ def _own_copy(block: bytes) -> Any:
     import pyarrow as pa
 
     buffer = pa.allocate_buffer(len(block))
-    memoryview(buffer).cast("B")[:] = block
+    np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(block, np.uint8)
     return buffer
 
 
@@ -131,18 +159,7 @@ def _origin(source: Source) -> Origin:
 
 
 def read(source: Source, device: int | str | None = None) -> Trace:
-    parts, places, starts = [], [], [0]
-    for columns, where in batches(source):
-        parts.append(columns)
-        places.append(where)
-        starts.append(starts[-1] + len(columns["op"]))
-        check_length(source, starts[-1])
-
-    def of_event(event: int) -> str:
-        part = bisect.bisect_right(starts, event) - 1
-        return places[part].of_event(event - starts[part])
-
-    return assemble(joined(parts), _origin(source), Places(source.name, of_event))
+    return read_batches(source, batches, _origin(source))
 
 
 def write(

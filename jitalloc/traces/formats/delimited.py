@@ -8,13 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitalloc.traces.formats.names import find_columns, problem_with
-from jitalloc.traces.formats.source import MAX_LINE, Source, decode
-from jitalloc.units import MiB
-
-BLOCK_BYTES = 4 * MiB
+from jitalloc.traces.formats.source import MAX_LINE, Source, decode, plain
 
 _DELIMITERS = ",;\t| "
-_RULE = re.compile(r"[-=+:|\s\x1a]*")
+_RULE = re.compile(r"[-=+:|`\s\x1a]*")
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ def check_header(source: Source, header: Header, required: Sequence[str]) -> Non
 def body(source: Source, header: Header) -> Iterator[bytes]:
     """The text below the header, in blocks of whole rows."""
     skip, held = header.line, b""
-    for block in source.blocks(BLOCK_BYTES):
+    for block in source.blocks():
         start = 0
         while skip and start < len(block):
             start, skip = block.find(b"\n", start) + 1 or len(block), skip - 1
@@ -116,7 +113,7 @@ def cells_of(
     rows: list[list[str]] = []
     lines: list[int] = []
     width, line = len(header.cells), first
-    reader = _reader("" if block.isspace() else decode(block), header.delimiter)
+    reader = _reader("" if block.isspace() else plain(decode(block)), header.delimiter)
     try:
         for row in reader:
             if (len(row) == width and row[0].isalnum()) or not _is_filler(row):

@@ -20,6 +20,7 @@ NULL_FREES = "dropped frees of a null pointer"
 FAILED_REQUESTS = "dropped requests that the recorded allocator refused"
 LOST_FREES = "added frees of blocks whose address was handed out again"
 BROKEN_LINES = "dropped lines that are cut short or garbled"
+OLDER_SEGMENTS = "the segments from before the log begins"
 
 HEX = r"[0-9a-fA-F]{1,16}(?![0-9a-fA-F])"
 POINTER = rf"(0[xX]{HEX}|0\b|\(nil\))"
@@ -143,7 +144,7 @@ class PoolLedger(Ledger):
     def _count(self, address: int, change: int) -> None:
         at = bisect.bisect_right(self._bases, address) - 1
         if at < 0 or address >= (base := self._bases[at]) + self.segments[base]:
-            self.missing = "the segments from before the log begins"
+            self.missing = OLDER_SEGMENTS
             return
         self._blocks_in[base] += change
         if self._blocks_in[base]:
@@ -177,7 +178,8 @@ class PoolLedger(Ledger):
         """
         if any(self.repairs[what] for what in (STRAY_FREES, LOST_FREES, BROKEN_LINES)):
             self.missing = self.missing or "some of the allocator's events"
-        capacity = self.peak_reserved if refused and 0 < self.peak_reserved <= MAX_SIZE else None
+        peak = None if self.missing == OLDER_SEGMENTS else self.peak_reserved
+        capacity = peak if refused and not self.missing and peak and peak <= MAX_SIZE else None
         if capacity:
             self.notes.append(
                 f"The log does not state the capacity; it is taken as {format_size(capacity)}, "
@@ -187,7 +189,7 @@ class PoolLedger(Ledger):
             allocator,
             settings,
             capacity,
-            self.peak_reserved,
+            peak,
             system_calls=np.array(self._calls, SYSTEM_CALL),
             failures=np.array([(event, UNKNOWN) for event in self.failures], FAILURE),
             missing=self.missing,

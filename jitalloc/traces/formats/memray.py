@@ -1,6 +1,7 @@
 """Memray captures, whose layout is private and so is read through Memray itself."""
 
 import bisect
+import struct
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,8 @@ from jitalloc.traces.origin import Frame
 from jitalloc.traces.trace import STRAY_FREES, Trace
 
 PARTIAL_UNMAPS = "split mappings that were unmapped in part"
+
+_HEADER, _HEADER_VERSION = struct.Struct("<7xI6xQ"), 13
 
 
 def matches(source: Source) -> bool:
@@ -23,20 +26,24 @@ def read(source: Source, device: int | str | None = None) -> Trace:
     ledger = Ledger(source, unit="record")
     try:
         with memray.FileReader(path) as reader:
-            metadata = reader.metadata
-            if metadata.file_format != memray.FileFormat.ALL_ALLOCATIONS:
+            if reader.metadata.file_format != memray.FileFormat.ALL_ALLOCATIONS:
                 raise source.error("this capture has no events; record it without --aggregate")
             _enter(reader.get_allocation_records(), memray.AllocatorType, ledger)
     except (JitallocError, MemoryError):
         raise
     except Exception as error:  # Memray passes on whatever its C++ reader throws
         raise source.error(f"Memray cannot read it ({' '.join(str(error).split())})") from None
-    if ledger.line < metadata.total_allocations:
+    if ledger.line < (promised := _records_promised(source.head)):
         raise source.error(
-            f"it is cut short or damaged after {ledger.line:,} of its "
-            f"{metadata.total_allocations:,} records"
+            f"it is cut short or damaged after {ledger.line:,} of its {promised:,} records"
         )
     return ledger.trace("memray", "cpu")
+
+
+def _records_promised(head: bytes) -> int:
+    """The header's count, or 0 in another layout. Memray itself stops quietly at damage."""
+    version, records = _HEADER.unpack(head[: _HEADER.size].ljust(_HEADER.size, b"\0"))
+    return records if version == _HEADER_VERSION else 0
 
 
 def _enter(records: Iterable[Any], kinds: Any, ledger: Ledger) -> None:

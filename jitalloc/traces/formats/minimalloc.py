@@ -43,6 +43,12 @@ def matches(source: Source) -> bool:
     return _header(source) is not None
 
 
+def explain_mismatch(source: Source) -> None:
+    """Raise the error for a file that lacks just one of the columns, if this is one."""
+    if header := _header(source, lacking=1):
+        delimited.check_header(source, header, COLUMNS)
+
+
 def _parse(source: Source) -> tuple[Lifetimes, np.ndarray, Places]:
     header = _header(source) or _header(source, lacking=2)
     if header is None:
@@ -76,6 +82,12 @@ def _parse(source: Source) -> tuple[Lifetimes, np.ndarray, Places]:
         row = int(np.argmax(upper < lower))
         raise places.error(row, f"upper {upper[row]} is less than lower {lower[row]}")
     size = checked_sizes(texts["size"], np.full(len(ids), OP_ALLOC), places)
+    if (
+        len(ids) > 1
+        and ids[-1].lower().rstrip(":") in ("total", "sum", "grand total")
+        and size[-1] == size[:-1].sum()
+    ):
+        raise places.error(len(ids) - 1, "this row is a total and not a block; remove it")
     alignment = integers("alignment", texts.get("alignment", np.empty(0)), places, blank=1)
     return Lifetimes(ids, lower, upper, size), alignment, places
 

@@ -1,11 +1,13 @@
 """Reads numbers whose digits are grouped, or that have a decimal comma, without guessing."""
 
 import re
+from decimal import Decimal
 
 from jitalloc.traces.columns import Places
 
 _GAPS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
 _MARKED = re.compile(r"([+-]?\d[\d.,]*)(\D.*)?", re.DOTALL)
+_EXPONENT = re.compile(r"[+-]?\d([.,]\d{1,20})?e[+-]?\d{1,2}", re.I)
 _FORMS = {
     ".": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?"),
     ",": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?"),
@@ -16,6 +18,8 @@ _FORMS = {
 def _readings(cell: str) -> dict[str, str]:
     """The cell in plain digits, under each decimal mark that makes sense of it."""
     text = _GAPS.sub("", cell.strip())
+    if _EXPONENT.fullmatch(text):
+        return dict.fromkeys(_FORMS, format(Decimal(text.replace(",", ".")).normalize(), "f"))
     match = _MARKED.fullmatch(text)
     if not match:
         return dict.fromkeys(_FORMS, text)
@@ -33,6 +37,8 @@ def plain_numbers(name: str, cells: list[str], delimiter: str, places: Places) -
     `4,096` and `4.096` can each be read two ways. Another cell of the column must settle which,
     or else commas between the cells do; otherwise it is a `TraceError`.
     """
+    if all(map(str.isdigit, filter(None, cells))):
+        return cells
     readings = {cell: _readings(cell) for cell in dict.fromkeys(cells)}
     marks = {next(iter(ways)) for ways in readings.values() if len(ways) == 1}
     marks = marks or ({"."} if delimiter == "," else set())

@@ -89,7 +89,8 @@ def write(trace: Trace | Stream, path: str | os.PathLike[str]) -> None:
 def _parts(trace: Trace | Stream) -> Iterator[Part]:
     for chunk in trace:
         for start in range(0, len(chunk), PART_EVENTS):
-            yield {name: chunk[name][start : start + PART_EVENTS] for name in chunk.columns}
+            part = {name: chunk[name][start : start + PART_EVENTS] for name in chunk.columns}
+            yield part | {"id": part["id"].astype(np.int64, copy=False)}
 
 
 class _Run:

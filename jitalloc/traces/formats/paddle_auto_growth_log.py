@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from jitalloc.traces.formats.ledger import PoolLedger
+from jitalloc.traces.formats.ledger import OLDER_SEGMENTS, PoolLedger
 from jitalloc.traces.formats.paddle_log import Log, Requests
 from jitalloc.traces.formats.source import Source
 from jitalloc.traces.trace import Trace
@@ -100,7 +100,7 @@ class _Reading:
             self.releases += 1
             ledger.release()
         if not self._idle[size]:
-            ledger.missing = "the segments from before the log begins"
+            ledger.missing = OLDER_SEGMENTS
         else:
             ledger.give_back(self._idle[size].pop(), in_last_event=not in_request)
 
@@ -120,9 +120,11 @@ class _Reading:
         if excess == {alignment}:
             settings["use_aligned_allocator"] = True
         elif excess - {0}:
-            ledger.missing = "the settings of its small and large pools"
+            ledger.missing = ledger.missing or "the settings of its small and large pools"
         if self._free_idle_chunk:
             settings["free_idle_chunk"] = True
+        if self._requests.failed_beside_idle:
+            settings["allow_free_idle_chunk"] = False
         unforced = any(need <= ledger.peak_reserved for need in self._needs)
         if unforced:
             settings["free_when_no_cache_hit"] = True

@@ -67,6 +67,8 @@ class Requests:
     def __init__(self, ledger: PoolLedger) -> None:
         self._ledger = ledger
         self.open: dict[str, Request] = {}
+        self.failed_beside_idle = False
+        """Whether a request failed while an idle segment was kept."""
 
     def begin(self, thread: str, size: int, rounded: int) -> None:
         self.fail(thread)
@@ -80,6 +82,7 @@ class Requests:
 
     def fail(self, thread: str) -> None:
         if thread in self.open:
+            self.failed_beside_idle |= bool(self._ledger.idle)
             self._ledger.fail(self.open.pop(thread).size)
 
     def finish(self, log: Log, allocators: int) -> None:

@@ -10,9 +10,9 @@ from jitalloc.errors import TraceError
 from jitalloc.traces.columns import OPTIONAL, Places
 from jitalloc.traces.formats.names import EVENT
 from jitalloc.traces.formats.source import Source
-from jitalloc.traces.formats.streaming import Batch, check_length, joined
+from jitalloc.traces.formats.streaming import Batch, check_length, read_batches
 from jitalloc.traces.origin import Origin
-from jitalloc.traces.trace import Trace, assemble
+from jitalloc.traces.trace import Trace
 
 VERSION = 1
 VERSION_KEY, ORIGIN_KEY = b"jitalloc.version", b"jitalloc.origin"
@@ -98,8 +98,7 @@ def _places(source: Source, first: int) -> Places:
 def read(source: Source, device: int | str | None = None) -> Trace:
     origin, events = describe(source)
     check_length(source, events)
-    columns = joined([columns for columns, _ in batches(source)])
-    return assemble(columns, origin, _places(source, 0))
+    return read_batches(source, batches, origin)
 
 
 def write(

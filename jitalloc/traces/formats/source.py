@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from jitalloc.errors import ArgumentError, FileError, TraceError
 from jitalloc.traces.formats.compression import NotOneFile, Opener, unpacker
@@ -46,6 +46,7 @@ class Source:
     def __init__(self, file: Any, limit: int | None = MAX_BYTES) -> None:
         self._limit = limit
         self._layers: list[Opener] = []
+        self._tried = False
         is_path = isinstance(file, str | os.PathLike)
         if not is_path and not hasattr(file, "read"):
             raise ArgumentError(
@@ -150,6 +151,8 @@ class Source:
                             f"it unpacks to more than the limit of {MAX_RATIO} times its size; "
                             "if you trust it, unpack it first"
                         )
+                    if size > max(8 * MiB, MAX_RATIO * window.consumed // 2):
+                        self._try_unpacking()
                     yield data
         except (TraceError, MemoryError):
             raise
@@ -160,6 +163,14 @@ class Source:
             ) from None
         except Exception as error:  # each codec has errors of its own
             raise self._damaged(error) from None
+
+    def _try_unpacking(self) -> None:
+        """Reach a suspect file's end or its limit now, before time and memory go on parsing it."""
+        if not self._tried:
+            self._tried = True
+            with self.open() as stream:
+                while stream.read(MiB):
+                    pass
 
     def read(self) -> bytes:
         """All the unpacked bytes."""
@@ -202,7 +213,7 @@ class Source:
     @cached_property
     def head_text(self) -> str:
         """`head` as text, with `\\n` for every kind of line end."""
-        text = self.head.decode(self.encoding, "backslashreplace")
+        text = plain(self.head.decode(self.encoding, "backslashreplace"))
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
     def open_utf8(self) -> IO[bytes]:
@@ -223,38 +234,44 @@ class Source:
         """All the text. A byte that is not valid in its encoding appears as an escape."""
         return decode(self.read_utf8())
 
-    def blocks(self, size: int = MiB) -> Iterator[bytes]:
-        """UTF-8 text in pieces of whole lines of about `size` bytes, whose lines end in `\\n`."""
-        with self.open_utf8() as stream:
+    def blocks(self) -> Iterator[bytes]:
+        """UTF-8 text in pieces of whole lines of about 1 MiB, whose lines end in `\\n`."""
+        with cast(io.BufferedReader, self.open_utf8()) as stream:
             rest = b""
-            while data := stream.read(size):
+            while data := stream.read(MiB):
                 data = rest + data
                 if not data.endswith(b"\n"):
                     data += stream.readline(HEAD_BYTES)
                 end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+                end = end if stream.peek(1) else len(data)
                 data, rest = data[:end], data[end:]
                 if len(rest) > MAX_LINE or _has_long_line(data := _unix_lines(data)):
                     raise self.error(f"a line is longer than the limit of {format_size(MAX_LINE)}")
                 if data:
                     yield data
-            if rest:
-                yield _unix_lines(rest)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line with its number, from 1. Only a last line that was left open lacks `\\n`."""
         first = 1
         for block in self.blocks():
-            lines = io.StringIO(decode(block)).readlines()
+            lines = io.StringIO(plain(decode(block))).readlines()
             yield from enumerate(lines, first)
             first += len(lines)
 
     def search(self, found: Callable[[bytes], object]) -> bool:
         """Whether `found` is true of any block in the first `SEARCH_BYTES` of the text."""
-        return any(map(found, islice(self.blocks(), SEARCH_BYTES // MiB)))
+        blocks = islice(self.blocks(), SEARCH_BYTES // MiB)
+        return any(found(block.replace(b"\xc2\xa0", b" ")) for block in blocks)
 
 
 def decode(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
+
+
+def plain(text: str) -> str:
+    """Text without the colour codes and no-break spaces that terminals and web pages add."""
+    text = text.replace("\xa0", " ")
+    return re.sub(r"\x1b\[[\d;]{0,40}m", "", text) if "\x1b" in text else text
 
 
 def _unix_lines(data: bytes) -> bytes:

@@ -1,17 +1,19 @@
 """Files that are read a batch at a time."""
 
+import bisect
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import numpy as np
 
-from jitalloc.errors import ArgumentError, FileError
+from jitalloc.errors import ArgumentError, FileError, TraceError
 from jitalloc.traces.chunk import Chunk, Linker
-from jitalloc.traces.columns import Places
-from jitalloc.traces.formats.names import EVENT
+from jitalloc.traces.columns import OPTIONAL, Places, Unshared, clean_columns
 from jitalloc.traces.formats.source import Source
-from jitalloc.traces.trace import Stream, check_stacks
+from jitalloc.traces.origin import Origin
+from jitalloc.traces.trace import Stream, Trace, assemble, check_stacks, join_chunks
 
 MAX_EVENTS = 1_000_000_000
 """The most events in a trace that is read into memory."""
@@ -28,17 +30,43 @@ def check_length(source: Source, events: int) -> None:
         )
 
 
-def joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """The batches as one. It empties them as it goes, so that no column is held twice."""
-    if not parts:
-        return {name: np.empty(0, np.int64) for name in EVENT}
-    columns = {}
-    for name in list(parts[0]):
-        arrays = [part.pop(name) for part in parts if name in part]
-        if len(arrays) == len(parts):
-            mixed = len({array.dtype for array in arrays}) > 1
-            columns[name] = np.concatenate(arrays, dtype=object if mixed else None)
-    return columns
+def read_batches(
+    source: Source, batches: Callable[[Source], Iterator[Batch]], origin: Origin
+) -> Trace:
+    """The whole trace. Batches are linked as they come, while the next are being parsed."""
+    linker, chunks = Linker(Places(source.name)), []
+    for columns, places in _within_limit(source, batches):
+        try:
+            chunks.append(linker.link(columns, places))
+        except TraceError:  # only the whole trace tells a stray free from a double one
+            clean_columns(columns, places)
+            chunks.clear()
+            return _assembled(list(_within_limit(source, batches)), origin)
+    return join_chunks(chunks, origin)
+
+
+def _within_limit(source: Source, batches: Callable[[Source], Iterator[Batch]]) -> Iterator[Batch]:
+    events = 0
+    for columns, places in batches(source):
+        events += len(columns["op"])
+        check_length(source, events)
+        yield columns, places
+
+
+def _assembled(batches: list[Batch], origin: Origin) -> Trace:
+    parts = [clean_columns(columns, places) for columns, places in batches]
+    starts = [0, *itertools.accumulate(len(part["op"]) for part in parts)]
+    joined = Unshared()
+    for name in dict.fromkeys(name for part in parts for name in part):
+        joined[name] = np.concatenate(
+            [p[name] if name in p else np.full(len(p["op"]), OPTIONAL[name]) for p in parts]
+        )
+
+    def of_event(event: int) -> str:
+        at = bisect.bisect_right(starts, event) - 1
+        return batches[at][1].of_event(event - starts[at])
+
+    return assemble(joined, origin, Places(origin.source, of_event))
 
 
 class FileStream(Stream):

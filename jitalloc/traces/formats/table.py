@@ -44,8 +44,15 @@ def columns_of(table: Any, source: str) -> dict[str, Any]:
     return {
         name: column
         for name, column in columns.items()
-        if name not in _KEPT_IF_WHOLE or np.asarray(column).dtype.kind in "iu"
+        if name not in _KEPT_IF_WHOLE or _is_whole(column)
     }
+
+
+def _is_whole(column: Any) -> bool:
+    try:
+        return np.asarray(column).dtype.kind in "iu"
+    except ValueError:
+        return False
 
 
 def _arrow_columns(table: Any, source: str) -> dict[str, Any]:
