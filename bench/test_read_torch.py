@@ -1,4 +1,4 @@
-"""Reading snapshots and profiler traces, beside the standard library's loaders of the same files."""
+"""Reading snapshots and profiler traces, beside the standard library's own loaders."""
 
 import gzip
 import json
@@ -72,7 +72,8 @@ def test_a_large_file(kind, benchmark, report, tmp_path):
     ours, peer = timed(benchmark, large), best_of(lambda: load(large))
     what = f"read a generated {kind} of {large.stat().st_size / 1e6:.0f} MB"
     report(what, ours=ours, peer=peer, peer_name=peer_name)
-    growth = ours / best_of(lambda: read_trace(small))
+    # Ten reads a round, since the best of short rounds would escape noise that long ones cannot.
+    growth = ours / best_of(lambda: [read_trace(small) for _ in range(10)]) * 10
     report(f"time to read a {kind} ten times as large", value=growth, unit="x")
     growth = peak_memory(large) / peak_memory(small)
     report(f"memory to read a {kind} ten times as large", value=growth, unit="x")

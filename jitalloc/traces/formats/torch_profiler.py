@@ -1,20 +1,15 @@
 """The Chrome trace that `torch.profiler` exports, with `profile_memory=True`."""
 
 import re
-from collections import defaultdict
-from typing import Any
 
 import msgspec
 
-from jitalloc.traces.formats.chrome.document import OUT_OF_MEMORY, Document, Memory
-from jitalloc.traces.formats.chrome.events import Profiler, build_trace
+from jitalloc.traces.formats.chrome.document import OUT_OF_MEMORY, Event, Memory
+from jitalloc.traces.formats.chrome.events import Profiler, read_profile
 from jitalloc.traces.formats.devices import CPU
 from jitalloc.traces.formats.source import Source
 from jitalloc.traces.trace import Trace
-from jitalloc.units import MAX_SIZE
 
-# On the CPU, the total goes on counting blocks that were freed between two profiles.
-_PROFILER = Profiler("torch-profiler", "torch-caching", totals_count_older_cpu_blocks=False)
 _START = re.compile(
     r'\s*(?:\{.*?"(?:traceEvents|deviceProperties|distributedInfo)"|\[\s*\{.*?"ph")\s*:', re.DOTALL
 )
@@ -31,32 +26,23 @@ class _Arguments(msgspec.Struct, gc=False):
     reserved: int | None = msgspec.field(name="Total Reserved", default=None)
 
 
+def _memory(event: Event, args: _Arguments) -> tuple[str, Memory]:
+    kind = _DEVICE_TYPES.get(args.kind, f"type{args.kind}")
+    failed = event.name == OUT_OF_MEMORY
+    memory = Memory(event, args.change, args.address, args.allocated, args.reserved, failed)
+    return f"{kind}:{max(args.index, 0)}" if args.kind else CPU, memory
+
+
+# On the CPU, the total goes on counting blocks that were freed between two profiles.
+_PROFILER = Profiler(
+    "torch-profiler", "torch-caching", _Arguments, _memory, totals_count_older_cpu_blocks=False
+)
+
+
 def matches(source: Source) -> bool:
     return _START.match(source.head_text) is not None
 
 
 def read(source: Source, device: int | str | None) -> Trace:
     """The memory events of one device, in time order, named after the operators around them."""
-    document = Document(source)
-    devices: dict[str, list[Memory]] = defaultdict(list)
-    for event, each in zip(document.memory, document.arguments(_Arguments), strict=True):
-        failed = event.name == OUT_OF_MEMORY
-        memory = Memory(event, each.change, each.address, each.allocated, each.reserved, failed)
-        devices[_name(each.kind, each.index) if each.kind else CPU].append(memory)
-    capacities = _capacities(document.device_properties)
-    return build_trace(document, _PROFILER, dict(sorted(devices.items())), device, capacities)
-
-
-def _name(kind: int, index: int) -> str:
-    return f"{_DEVICE_TYPES.get(kind, f'type{kind}')}:{max(index, 0)}"
-
-
-def _capacities(properties: Any) -> dict[str, int]:
-    return {
-        f"cuda:{card['id']}": size
-        for card in (properties if isinstance(properties, list) else ())
-        if isinstance(card, dict)
-        and isinstance(card.get("id"), int)
-        and isinstance(size := card.get("totalGlobalMem"), int)
-        and 0 < size <= MAX_SIZE
-    }
+    return read_profile(source, _PROFILER, device)

@@ -203,6 +203,10 @@ def test_a_paddle_gpu_is_recorded_by_paddles_allocator_and_its_segments_are_no_e
     assert (recording.allocator, recording.peak_reserved) == ("paddle-auto-growth", 4096)
 
 
+def test_a_paddle_address_may_need_all_64_bits():
+    assert read(paddle_memory(1, 8, 2**63 + 64, 8))["address"].view("u8").tolist() == [2**63 + 64]
+
+
 def test_a_paddle_address_that_is_no_number_is_refused():
-    with pytest.raises(TraceError, match="addr is not a decimal number"):
+    with pytest.raises(TraceError, match=r"traceEvents\[0\]: .*addr"):
         read(paddle_memory(1, 8, "here", 8))

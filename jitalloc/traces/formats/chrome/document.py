@@ -10,6 +10,7 @@ from jitalloc.errors import TraceError
 from jitalloc.traces.formats.devices import NoEvents
 from jitalloc.traces.formats.json_file import decode_json
 from jitalloc.traces.formats.source import Source
+from jitalloc.units import MAX_SIZE
 
 OUT_OF_MEMORY = "[OutOfMemory]"
 _MEMORY = frozenset(("[memory]", OUT_OF_MEMORY))
@@ -58,7 +59,7 @@ class Document:
             top = _Top(top)
         self.name = source.name
         self.events: list[Event] = top.trace_events
-        self.device_properties: Any = top.device_properties
+        self.capacities = _capacities(top.device_properties)
         base = top.base_time_nanoseconds or 0
         self.base_time: int = base // 1000 if 0 <= base < 2**63 else 0
         """What to add to `ts` for microseconds since the epoch."""
@@ -85,6 +86,17 @@ class Document:
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise self.error(event, f"its args are not valid: {error}") from None
         return found
+
+
+def _capacities(properties: Any) -> dict[str, int]:
+    return {
+        f"cuda:{card['id']}": size
+        for card in (properties if isinstance(properties, list) else ())
+        if isinstance(card, dict)
+        and isinstance(card.get("id"), int)
+        and isinstance(size := card.get("totalGlobalMem"), int)
+        and 0 < size <= MAX_SIZE
+    }
 
 
 def by_thread(events: Sequence[Event]) -> dict[Hashable, list[int]]:

@@ -1,16 +1,18 @@
 """Makes a trace of one device's memory events."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
-from jitalloc.traces.formats.chrome.document import Document, Memory
+from jitalloc.traces.formats.chrome.document import Document, Event, Memory
 from jitalloc.traces.formats.chrome.operators import enclosing_stacks
 from jitalloc.traces.formats.chrome.pairing import Pairing, in_order
-from jitalloc.traces.formats.devices import CPU, Activity, choose_device
+from jitalloc.traces.formats.devices import CPU, Activity, NoEvents, choose_device
+from jitalloc.traces.formats.source import Source
 from jitalloc.traces.origin import FAILURE, UNKNOWN, Origin, Recording
 from jitalloc.traces.trace import Trace, assemble
 from jitalloc.units import MAX_SIZE, format_size
@@ -27,21 +29,21 @@ _MISSING = "requested sizes, streams and segments, which a profiler does not rec
 
 
 class Profiler(NamedTuple):
-    """What differs between the profilers once their memory events are decoded."""
+    """What differs between the profilers."""
 
     format: str
     gpu_allocator: str
+    arguments: type
+    """The shape of a memory event's `args`."""
+    memory: Callable[[Event, Any], tuple[str, Memory] | None]
+    """The device and the meaning of a memory event, if it is of a block."""
     totals_count_older_cpu_blocks: bool
 
 
-def build_trace(
-    document: Document,
-    profiler: Profiler,
-    devices: Mapping[str, list[Memory]],
-    wanted: int | str | None,
-    capacities: Mapping[str, int],
-) -> Trace:
+def read_profile(source: Source, profiler: Profiler, wanted: int | str | None) -> Trace:
     """The trace of the wanted device. Memory that predates the profile is its first events."""
+    document = Document(source)
+    devices = _by_device(document, profiler)
     present = {name: Activity(any(map(_failed, each)), len(each)) for name, each in devices.items()}
     device, choice = choose_device(document.name, present, wanted)
     on_gpu = device.startswith("cuda:")
@@ -77,7 +79,7 @@ def build_trace(
         failed = np.array([*map(_failed, memory), False])[row]
         recording = Recording(
             profiler.gpu_allocator,
-            capacity=capacities.get(device),
+            capacity=document.capacities.get(device),
             peak_reserved=max((each.reserved or 0 for each in memory), default=0) or None,
             start_blocks=size[: len(start)],
             failures=np.array([(event, UNKNOWN) for event in np.flatnonzero(failed)], FAILURE),
@@ -89,6 +91,16 @@ def build_trace(
     columns["address"] = np.where(op == OP_ALLOC, address[row], UNKNOWN)
     origin = Origin(document.name, profiler.format, device, stacks, recording, repairs, notes)
     return assemble(columns, origin)
+
+
+def _by_device(document: Document, profiler: Profiler) -> dict[str, list[Memory]]:
+    devices: dict[str, list[Memory]] = defaultdict(list)
+    decoded = map(profiler.memory, document.memory, document.arguments(profiler.arguments))
+    for device, memory in filter(None, decoded):
+        devices[device].append(memory)
+    if not devices:
+        raise NoEvents(f"{document.name}: its memory events are of segments alone")
+    return dict(sorted(devices.items()))
 
 
 def _check(document: Document, memory: list[Memory]) -> None:
