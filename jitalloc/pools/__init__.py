@@ -1,1 +1,19 @@
 """Planned memory: planners, tensor pools and swap."""
+
+from jitalloc.pools.cache_pool import CachePool
+from jitalloc.pools.manager import Manager
+from jitalloc.pools.memory_pool import MemoryPool
+from jitalloc.pools.pool_tensor import PoolTensor
+from jitalloc.pools.simulation import SwapStats
+from jitalloc.pools.swap_device import SwapDevice
+from jitalloc.pools.tensor_pool import TensorPool
+
+__all__ = [
+    "CachePool",
+    "Manager",
+    "MemoryPool",
+    "PoolTensor",
+    "SwapDevice",
+    "SwapStats",
+    "TensorPool",
+]

@@ -1,0 +1,171 @@
+"""A pool of weights and a pool of all other tensors, under one memory budget."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitalloc.errors import ArgumentError
+from jitalloc.memory.arena import Arena
+from jitalloc.pools.arguments import Folder, read_writes
+from jitalloc.pools.element import Element
+from jitalloc.pools.memory_pool import Planner
+from jitalloc.pools.pool_tensor import PoolTensor
+from jitalloc.pools.schedule import check_budget
+from jitalloc.pools.simulation import SwapStats, simulate
+from jitalloc.pools.specs import Layout, Planning
+from jitalloc.pools.tensor_pool import TensorPool, unknown_tensor
+from jitalloc.units import Size
+
+
+class Manager:
+    """Owns `weight_pool` and `tensor_pool`, and hands both the options of a `TensorPool`.
+
+    Request tensors from them, `allocate`, and then `with manager.step(n):` has that step's tensors
+    in memory as `manager[name]`. The end of `with Manager() as manager:` deallocates.
+    """
+
+    def __init__(
+        self,
+        enable_swap: bool | None = None,
+        swap_path: Folder = "",
+        *,
+        memory_budget: Size | None = None,
+        prefetch: bool = True,
+        arena: Arena | None = None,
+    ) -> None:
+        options = {"memory_budget": memory_budget, "prefetch": prefetch, "arena": arena}
+        new_pool = partial(TensorPool, enable_swap, swap_path, **options)  # type: ignore[arg-type]
+        self.weight_pool = new_pool(name="weight_pool")
+        self.tensor_pool = new_pool(name="tensor_pool")
+        self.weight_pool._lifespan = "long"
+        self._swapper = self.tensor_pool._swapper = self.weight_pool._swapper
+        self._pools = self.weight_pool, self.tensor_pool
+
+    @property
+    def enable_swap(self) -> bool:
+        return self.weight_pool.enable_swap
+
+    @property
+    def swap_path(self) -> str:
+        return self.weight_pool.swap_path
+
+    @property
+    def size(self) -> int:
+        """The bytes that both plans need: in memory or, with swap, on disk."""
+        return sum(pool.size for pool in self._pools)
+
+    @property
+    def stats(self) -> SwapStats:
+        """The swap traffic of both pools so far. Waits for the background thread."""
+        return self._swapper.stats()
+
+    def finalize(
+        self,
+        planner: Planner = None,
+        start: int = 0,
+        end: int | None = None,
+        *,
+        time_limit: float = 0,
+    ) -> None:
+        """`TensorPool.finalize` for both pools. Weights keep their data."""
+        planning = Planning.read(planner, start, end, time_limit)
+        layouts = [pool._prepare(planning) for pool in self._pools]
+        if any(pool.allocated for pool in self._pools):
+            self._check_budget(layouts)
+        for pool, layout in zip(self._pools, layouts, strict=True):
+            pool._adopt(layout, planning)
+
+    def allocate(self) -> None:
+        """Allocate the pools that are not, or after an error neither.
+
+        Raises `OutOfMemory` if the tensors of some step exceed the budget.
+        """
+        self._check_budget([pool._finalized() for pool in self._pools])
+        with contextlib.ExitStack() as undo:
+            for pool in self._pools:
+                if not pool.allocated:
+                    pool.allocate()
+                    undo.callback(pool.deallocate)
+            undo.pop_all()
+
+    def deallocate(self) -> None:
+        """Give up the memory, the files and the data, and keep the plans."""
+        for pool in self._pools:
+            pool.deallocate()
+
+    @contextlib.contextmanager
+    def step(self, step: int) -> Iterator["Manager"]:
+        """Keep the step's tensors in memory for the block of a `with`. Steps do not nest."""
+        self.weight_pool._runnable(step)
+        with self.tensor_pool.step(step):  # the pools have one swapper, which serves them both
+            yield self
+
+    def flush(self) -> None:
+        """Swap all tensors out. Does nothing without swap."""
+        with self._swapper.moving() as schedule:
+            for element in list(schedule.resident):
+                schedule.invalidate(element)
+
+    def simulate(
+        self,
+        memory_budget: Size | None,
+        *,
+        cycles: int = 1,
+        steps: Iterable[int] | None = None,
+        writes: Mapping[str | PoolTensor, Iterable[int]] | None = None,
+        flushed: bool = False,
+    ) -> SwapStats:
+        """`CachePool.simulate` for both pools, with `writes` by name. Swap need not be on."""
+        layouts = [pool._finalized() for pool in self._pools]
+        changes: dict[Element, set[int]] = {}
+        for name, at in read_writes(writes).items():
+            pool = self._owner(name)
+            if element := pool._layout.elements.get(pool._spec(name).root.name):
+                changes.setdefault(element, set()).update(at)
+        prefetch = self._swapper.prefetch
+        return simulate(
+            _elements(layouts), memory_budget, steps, cycles, changes, flushed, prefetch
+        )
+
+    def __getitem__(self, name: str | PoolTensor) -> np.ndarray:
+        """The data of a tensor of either pool, swapped in if need be."""
+        return self._owner(name)[name]
+
+    def __setitem__(self, name: str | PoolTensor, values: ArrayLike) -> None:
+        self._owner(name)[name] = values
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in pool for pool in self._pools)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.weight_pool, *self.tensor_pool])
+
+    def __enter__(self) -> "Manager":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.deallocate()
+
+    def __repr__(self) -> str:
+        weights, others = (len(pool._specs) for pool in self._pools)
+        swap = "on" if self.enable_swap else "off"
+        return f"<Manager of {weights:,} weights and {others:,} other tensors, swap {swap}>"
+
+    def _owner(self, name: str | PoolTensor) -> TensorPool:
+        owners = [pool for pool in self._pools if name in pool]
+        if not owners:
+            raise unknown_tensor(name, self)
+        if len(owners) > 1:
+            raise ArgumentError(f"both pools have a tensor {name!r}: ask one of them for it")
+        return owners[0]
+
+    def _check_budget(self, layouts: list[Layout]) -> None:
+        if self.enable_swap:
+            check_budget(_elements(layouts), self._swapper.budget)
+
+
+def _elements(layouts: list[Layout]) -> list[Element]:
+    return [element for layout in layouts for element in layout.elements.values()]

@@ -1,0 +1,178 @@
+"""Memory that is planned first and allocated once."""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitalloc.errors import ArgumentError, BoundsError, StateError
+from jitalloc.memory.arena import Arena
+from jitalloc.pools.arguments import positive_size, read_range, read_steps, whole
+from jitalloc.pools.element import Element
+from jitalloc.pools.planning import Plan, plan
+from jitalloc.pools.planning.problem import validate
+from jitalloc.pools.storage import give_back, new_bytes
+from jitalloc.units import Size, format_size
+
+Planner = str | Callable[[np.ndarray, np.ndarray, np.ndarray], Plan | ArrayLike] | None
+"""A name that `plan` knows, or a function from lower, upper and size to offsets."""
+
+_SERIAL = itertools.count()
+
+
+class MemoryPool:
+    """Requests for ranges of steps, laid out so that those which never meet share bytes.
+
+    Offsets are multiples of `alignment`. The memory comes from `arena`, if one is given.
+    """
+
+    def __init__(self, *, alignment: Size = 1, arena: Arena | None = None) -> None:
+        if not (arena is None or (isinstance(arena, Arena) and arena.device is None)):
+            raise ArgumentError(f"arena must be an Arena of host memory, not {arena!r}")
+        self._alignment = positive_size(alignment, "alignment")
+        self._arena = arena
+        self._serial = next(_SERIAL)
+        self._elements: list[Element] = []
+        self._plan: Plan | None = None
+        self._memory: np.ndarray | None = None
+
+    def request(
+        self,
+        bytes: Size,
+        start: int,
+        end: int,
+        exec_order: Iterable[int] | None = None,
+        *,
+        long_lived: bool = False,
+    ) -> int:
+        """Record a need for the steps [start, end), and return its token, counted from 1.
+
+        `exec_order` lists those of the steps that use it, by default all. A long-lived request
+        shares its bytes with no other, and so keeps its data from one cycle to the next.
+        """
+        self._require_unallocated("request memory")
+        length, interval = positive_size(bytes, "bytes"), read_range(start, end)
+        steps = interval if exec_order is None else read_steps(exec_order)
+        if not (steps or long_lived):
+            steps = interval
+        if steps and not (steps[0] in interval and steps[-1] in interval):
+            stray = steps[-1] if steps[0] in interval else steps[0]
+            raise BoundsError(f"step {stray} of exec_order lies outside [{start}, {end})")
+        token = len(self._elements) + 1
+        self._elements.append(Element(self._serial, token, length, interval, steps, long_lived))
+        self._plan = None
+        return token
+
+    def plan(self, planner: Planner = None, *, time_limit: float = 0) -> Plan:
+        """Give each request an offset, as `jitalloc.plan` does, and validate the layout."""
+        self._require_unallocated("plan")
+        elements = self._elements
+        lower = np.array([e.interval.start for e in elements], np.int64)
+        upper = np.array([e.interval.stop for e in elements], np.int64)
+        size = np.array([e.length for e in elements], np.int64)
+        if lasting := [row for row, e in enumerate(elements) if e.long_lived]:
+            lower[lasting], upper[lasting] = lower.min(), upper.max()
+        if callable(planner):
+            found = _plan_with(planner, lower, upper, size, self._alignment)
+        else:
+            options = {"planner": planner, "time_limit": time_limit, "alignment": self._alignment}
+            found = plan(lower, upper, size, **options)  # type: ignore[arg-type]
+        for element, offset in zip(elements, found.offsets.tolist(), strict=True):
+            element.offset = offset
+        self._plan = found
+        return found
+
+    @property
+    def size(self) -> int:
+        """The bytes that the plan needs."""
+        return self._planned().size
+
+    @property
+    def efficiency(self) -> float:
+        """The largest sum of live bytes, divided by the size."""
+        return self._planned().efficiency
+
+    @property
+    def allocated(self) -> bool:
+        return self._memory is not None
+
+    def allocate(self) -> None:
+        """Get the memory, all zeros. Plans with the default planner if there is no plan."""
+        self._require_unallocated("allocate")
+        self._acquire(self._planned().size)
+
+    def get(self, token: int) -> np.ndarray:
+        """A request's bytes as a `uint8` array, which stays safe to use for as long as it lives."""
+        element = self._element(token)
+        self._require_allocated()
+        return self._bytes(element)
+
+    def deallocate(self) -> None:
+        """Give the memory back, if there is any, and keep the plan."""
+        if self.allocated:
+            self._memory = None
+            give_back()
+
+    def clear(self) -> None:
+        """Deallocate, and forget the requests and the plan."""
+        self.deallocate()
+        self._elements, self._plan = [], None
+
+    def __repr__(self) -> str:
+        size = format_size(self._plan.size) if self._plan else "no plan"
+        state = "allocated" if self.allocated else "not allocated"
+        return f"<{type(self).__name__} of {len(self._elements):,} requests: {size}, {state}>"
+
+    def _acquire(self, size: int) -> None:
+        if self._arena is None:
+            self._memory = new_bytes(size)
+        else:
+            self._memory = self._arena.empty(size, np.uint8)
+            self._memory.fill(0)
+
+    def _bytes(self, element: Element) -> np.ndarray:
+        assert self._memory is not None
+        return self._memory[element.offset : element.offset + element.length]
+
+    def _retime(self, other: "MemoryPool") -> None:
+        """Keep the layout and the data, and take the steps of a pool of the same requests."""
+        for ours, theirs in zip(self._elements, other._elements, strict=True):
+            ours.interval, ours.steps = theirs.interval, theirs.steps
+
+    def _planned(self) -> Plan:
+        return self._plan or self.plan()
+
+    def _element(self, token: int) -> Element:
+        if not 1 <= whole(token, "a token") <= len(self._elements):
+            raise BoundsError(f"no request has token {token}: there are {len(self._elements)}")
+        return self._elements[token - 1]
+
+    def _require_allocated(self) -> None:
+        if not self.allocated:
+            raise StateError("the pool has no memory: call allocate() first")
+
+    def _require_unallocated(self, action: str) -> None:
+        if self.allocated:
+            raise StateError(f"cannot {action} while the pool is allocated: deallocate() it first")
+
+
+def _plan_with(
+    planner: Callable[..., Plan | ArrayLike],
+    lower: np.ndarray,
+    upper: np.ndarray,
+    size: np.ndarray,
+    alignment: int,
+) -> Plan:
+    found = planner(lower.copy(), upper.copy(), size.copy()) if len(size) else size
+    offsets = np.asarray(found.offsets if isinstance(found, Plan) else found)
+    if offsets.shape != size.shape or offsets.dtype.kind not in "iu":
+        raise ArgumentError(f"the planner must return {len(size)} whole offsets, one a request")
+    for offset in (offsets.min(initial=0), offsets.max(initial=0)):
+        whole(int(offset), "each offset that the planner returns")
+    offsets = offsets.astype(np.int64)
+    validate(lower, upper, size, offsets, alignment)
+    offsets.flags.writeable = False
+    height = int((offsets + size).max(initial=0))
+    bound = plan(lower, upper, size, planner="basic").lower_bound
+    return Plan(offsets, height, bound, height == bound)

@@ -1,0 +1,50 @@
+"""The handle that a tensor pool gives for each tensor."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitalloc.memory.shapes import Shape
+from jitalloc.memory.tensor import Tensor
+from jitalloc.pools.specs import Spec
+
+if TYPE_CHECKING:
+    from jitalloc.pools.tensor_pool import TensorPool
+
+
+class PoolTensor:
+    """A tensor of a pool. The handle holds no memory, so it is the thing to keep between steps."""
+
+    def __init__(self, pool: "TensorPool", spec: Spec) -> None:
+        self._pool, self._spec = pool, spec
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._spec.dtype
+
+    @property
+    def exec_order(self) -> tuple[int, ...]:
+        """The steps that use it or one of its views."""
+        return self._spec.steps
+
+    def numpy(self) -> np.ndarray:
+        """The data, without a copy: the same as `pool[name]`."""
+        return self._pool[self.name]
+
+    def tensor(self) -> Tensor:
+        """The data as a `Tensor`, without a copy."""
+        return Tensor.from_buffer(self.numpy())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.tensor().__array__(dtype, copy)
+
+    def __repr__(self) -> str:
+        return f"<PoolTensor {self.name!r}: {self.shape} of {self.dtype}>"

@@ -1,0 +1,119 @@
+"""What a tensor pool knows of each tensor, and a layout of them all in one memory pool."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitalloc.errors import ArgumentError, BoundsError
+from jitalloc.memory.shapes import Shape, as_dims, byte_count
+from jitalloc.pools.arguments import MAX_STEP, read_range
+from jitalloc.pools.element import Element
+from jitalloc.pools.memory_pool import MemoryPool, Planner
+
+
+@dataclass(eq=False)
+class Spec:
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    steps: tuple[int, ...]
+    long_lived: bool = False
+    placeholder: bool = False
+    source: "Spec | None" = None
+    """For a view, the tensor that owns the memory, which is never a view itself."""
+    offset: int = 0
+    """In bytes, from the start of the source."""
+    filling: np.ndarray | None = None
+    """A placeholder's outside bytes."""
+
+    @property
+    def root(self) -> "Spec":
+        return self.source or self
+
+    @property
+    def nbytes(self) -> int:
+        return byte_count(self.shape, self.dtype)
+
+    def add_steps(self, steps: Iterable[int]) -> None:
+        for spec in {self, self.root}:
+            spec.steps = tuple(sorted({*spec.steps, *steps}))
+
+    def check_within(self, source: "Spec") -> None:
+        first, stop = self.offset - source.offset, self.offset - source.offset + self.nbytes
+        if stop > source.nbytes:
+            item = self.dtype.itemsize
+            raise BoundsError(
+                f"view {self.name!r} covers the items [{first // item}, {stop // item}), "
+                f"but {source.name!r} has {source.nbytes // item}"
+            )
+
+
+def read_shape(name: str, shape: Any, dtype: np.dtype) -> Shape:
+    dims = as_dims(shape)
+    if not byte_count(dims, dtype):
+        raise ArgumentError(f"tensor {name!r} has no items: its shape is {dims}")
+    return dims
+
+
+class Planning(NamedTuple):
+    """The arguments of `finalize`."""
+
+    planner: Planner = None
+    span: range = range(MAX_STEP)
+    time_limit: float = 0
+
+    @classmethod
+    def read(cls, planner: Planner, start: int, end: int | None, time_limit: float) -> "Planning":
+        return cls(planner, read_range(start, MAX_STEP if end is None else end), time_limit)
+
+
+@dataclass(eq=False)
+class Layout:
+    """The tensors that have memory, by name, and the pool that holds them."""
+
+    pool: MemoryPool
+    elements: dict[str, Element] = field(default_factory=dict)
+
+    def plan(self, specs: Iterable[Spec], planning: Planning, keep: set[str]) -> None:
+        """Take in the tensors that those steps use, and the long-lived ones named in `keep`."""
+        planner, span, time_limit = planning
+        for spec in specs:
+            if spec.source:
+                spec.check_within(spec.source)
+            if spec.source or spec.placeholder:
+                continue
+            steps = [step for step in spec.steps if step in span]
+            if steps or (spec.long_lived and (spec.name in keep or not spec.steps)):
+                start, end = (span[0], span[-1]) if spec.long_lived else (steps[0], steps[-1])
+                token = self.pool.request(
+                    spec.nbytes, start, end + 1, steps, long_lived=spec.long_lived
+                )
+                self.elements[spec.name] = self.pool._element(token)
+        self.pool.plan(planner, time_limit=time_limit)
+
+    def lasting(self) -> list[str]:
+        return [name for name, element in self.elements.items() if element.long_lived]
+
+    def bytes_of(self, name: str) -> np.ndarray:
+        return self.pool.get(self.elements[name].id)
+
+    def succeed(self, old: "Layout") -> "Layout":
+        """The layout that replaces an allocated one, with its long-lived data.
+
+        That is the old one with new steps if it can be, so that weights stay where they are.
+        """
+        if list(self.elements) == list(old.elements) == old.lasting():
+            old.pool._retime(self.pool)
+            return old
+        self.pool.allocate()
+        try:
+            for name in old.lasting():
+                source = old.bytes_of(name)
+                self.bytes_of(name)[:] = source
+            old.pool.deallocate()
+        except BaseException:
+            self.pool.deallocate()
+            raise
+        return self
