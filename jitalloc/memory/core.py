@@ -124,9 +124,8 @@ class Core:
     def _idle_bytes(self) -> int:
         heap = self.heap
         first = heap.segment_first
-        return int(
-            heap.segment_held[(heap.state[first] == FREE) & (heap.right[first] == NONE)].sum()
-        )
+        idle = (heap.state[first] == FREE) & (heap.right[first] == NONE)
+        return int(heap.segment_held[idle].sum())
 
     def _forget_refusal(self, event: int) -> None:
         """The user never sees a refusal that is tried again, so neither do stats and replays."""

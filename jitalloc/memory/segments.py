@@ -1,7 +1,7 @@
 """The real memory behind a heap's segments."""
 
 import ctypes
-import weakref
+from sys import is_finalizing
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,23 @@ from jitalloc.memory.device import DeviceArray, address_of, as_bytes
 from jitalloc.memory.lock import LOCK
 from jitalloc.memory.system import SystemAllocator
 
-_NO_MEMORY = "the system allocator gave no memory"
+
+class _Loan:
+    """Memory from a system allocator, which gets it back once, at the latest when this dies."""
+
+    memory: Any = None
+    index = 0
+
+    def __init__(self, system: SystemAllocator) -> None:
+        self.system = system
+
+    def repay(self) -> None:
+        if self.memory is not None and not is_finalizing():
+            with LOCK:
+                memory, self.memory = self.memory, None
+                self.system.free(memory, self.index)
+
+    __del__ = repay
 
 
 class Segments(System):
@@ -30,7 +46,6 @@ class Segments(System):
         """What the system allocator said, if it has refused since this was cleared."""
         self.refusals = 0
         self._system, self._alignment, self._on_gpu = system, alignment, on_gpu
-        self._returns: dict[int, weakref.finalize] = {}
 
     def get(self, segment: int, size: int) -> tuple[int, int] | None:
         self.refusals += 1  # unless all goes well
@@ -40,32 +55,28 @@ class Segments(System):
 
     def _get(self, segment: int, size: int) -> tuple[int, int] | None:
         self.give_back(segment)  # what an interrupted call may have left in this row
-        system = self._system
+        loan = _Loan(self._system)
         try:
-            memory, index = system.allocate(size)
-        except MemoryError as error:
-            self.refusal = str(error) or _NO_MEMORY
+            loan.memory, loan.index = loan.system.allocate(size)
+            if loan.memory is None:
+                raise MemoryError
+            window, address = _window(loan.memory, size, self._on_gpu)
+        except BaseException as error:
+            loan.repay()
+            if not isinstance(error, MemoryError):
+                raise
+            self.refusal = str(error) or "the system allocator gave no memory"
             return None
-        if memory is None:
-            self.refusal = _NO_MEMORY
-            return None
-        try:
-            window, address = _window(memory, size, self._on_gpu)
-        except BaseException:
-            system.free(memory, index)
-            raise
-        self._returns[segment] = weakref.finalize(window, _free, system, memory, index)
-        self._returns[segment].atexit = False
+        window.loan = loan
         self.windows[segment] = window
         if address % self._alignment:  # simulated segments are aligned, and a replay must agree
-            self._system = AlignedAllocator(system, self._alignment)
+            self._system = AlignedAllocator(self._system, self._alignment)
             return self._get(segment, size)
-        return address, index
+        return address, loan.index
 
     def give_back(self, segment: int) -> None:
-        if segment in self._returns:
-            self._returns.pop(segment)()
-        self.windows.pop(segment, None)
+        if segment in self.windows:
+            self.windows.pop(segment).loan.repay()
 
     def mend(self, heap: Heap) -> None:
         """Make the windows match the heap's segments. Takes O(1) if they do.
@@ -86,7 +97,6 @@ class Segments(System):
 
     def abandon(self) -> None:
         """Let each segment go as soon as no array lies in it."""
-        self._returns.clear()
         self.windows.clear()
 
 
@@ -100,8 +110,3 @@ def _window(memory: Any, size: int, on_gpu: bool) -> tuple[Any, int]:
         return data, data.address
     # Were it an ndarray, NumPy would make it the base of views, which would outlive their block.
     return (ctypes.c_ubyte * size).from_buffer(data.data), address_of(data)
-
-
-def _free(system: SystemAllocator, memory: Any, index: int) -> None:
-    with LOCK:
-        system.free(memory, index)
