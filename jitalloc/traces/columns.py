@@ -222,6 +222,8 @@ def checked_sizes(
 def _size(value: Any, event: int, places: Places) -> int:
     if _is_blank(value):
         raise places.error(event, "the size of this allocation is missing")
+    if isinstance(value, str) and len(value := value.strip()) > _LONGEST_PROBLEM:
+        raise places.error(event, f"size must be a number of bytes, not {value!r}")
     number = whole_number(value) if isinstance(value, str) else None
     if number is not None and 0 <= number <= MAX_SIZE:
         return number

@@ -152,7 +152,7 @@ def _assign_lanes(
         pool = pools[event] if len(pools) else 0
         if op[event] == OP_FREE or stream == pool == 0:
             continue
-        at = _home(stream + pool * _GOLDEN, mask)
+        at = _home(int(stream + pool * _GOLDEN), mask)
         while cells[at] and (pairs[cells[at], 0] != stream or pairs[cells[at], 1] != pool):
             at = (at + 1) & mask
         if not cells[at]:

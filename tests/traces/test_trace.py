@@ -96,7 +96,7 @@ def test_values_may_be_written_in_any_exact_way():
         ({"size": [1, -1]}, "event 1: size -1 is negative"),
         ({"size": [1, 0.5]}, "event 1: size must be a whole number"),
         ({"size": np.array([1, 2**63], np.uint64)}, "event 1: size 9223372036854775808 is more"),
-        ({"size": [1, "x" * 10_000]}, "event 1: size must be"),
+        ({"size": [1, "1" + " " * 100_000 + "1"]}, "event 1: size must be"),
         ({"size": [1]}, "the columns differ in length"),
         ({"size": [[1], [2]]}, "size must be a flat sequence"),
         ({"pool": [0, -1]}, "event 1: pool -1 is negative"),

@@ -30,11 +30,21 @@ def numpy_columns(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _objects(column: Any) -> np.ndarray:
-    if pa.types.is_dictionary(column.type) and not column.null_count and len(column):
-        return np.concatenate([_objects(p.dictionary)[_numbers(p.indices)] for p in _parts(column)])
+    if pa.types.is_dictionary(column.type) and len(column):
+        return np.concatenate([_looked_up(part) for part in _parts(column)])
     if pa.types.is_decimal(column.type) or pa.types.is_temporal(column.type):
         column = column.cast(pa.string())
     return np.fromiter(column.to_pylist(), object, len(column))
+
+
+def _looked_up(part: Any) -> np.ndarray:
+    """Each of a dictionary's values is made once, however often it is used."""
+    values = np.append(_objects(part.dictionary), np.array([None]))
+    return values[np.where(_missing(part), -1, _numbers(part.indices).astype(np.int64))]
+
+
+def _missing(column: Any) -> np.ndarray:
+    return _numbers(column.is_null().cast(pa.uint8())).view(bool)
 
 
 def _parts(column: Any) -> list[Any]:
@@ -65,7 +75,7 @@ def _usual_ops(words: Any) -> np.ndarray:
 @entry
 def _match_words(ends: np.ndarray, text: np.ndarray, keys: np.ndarray, op: np.ndarray) -> None:
     for row in range(len(op)):
-        key = 1
+        key = np.int64(1)
         for at in range(ends[row], min(ends[row + 1], ends[row] + 8)):
             key = key << 8 | np.int64(text[at])
         is_short = ends[row + 1] - ends[row] < 8
@@ -104,7 +114,7 @@ def _values(name: str, column: Any, op: np.ndarray) -> np.ndarray:
         return _objects(column)
     if not column.null_count:
         return _numbers(column)
-    missing = _numbers(column.is_null().cast(pa.uint8())).view(bool)
+    missing = _missing(column)
     if name not in OPTIONAL:
         needed = op == OP_ALLOC if name == "size" else op != OP_RELEASE
         if op.dtype == object or (missing & needed).any():

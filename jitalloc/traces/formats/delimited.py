@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jitalloc.traces.formats.names import find_columns, problem_with
+from jitalloc.traces.formats.names import count_mentions, find_columns, problem_with
 from jitalloc.traces.formats.source import MAX_LINE, Source, decode, plain
 
 _DELIMITERS = ",;\t| "
@@ -46,9 +46,8 @@ def find_header(
     """The first line in the file's head that names the columns, bar `lacking` of them."""
     if source.head.startswith((b"\x80", b"{")):  # a pickle or JSON, which is slow to search
         return None
-    sought = re.compile(r"id|size|bytes", re.I)
     for number, line in enumerate(source.head_text.split("\n"), 1):
-        if not sought.search(line):
+        if count_mentions(line, required) < len(required) - lacking:
             continue
         for delimiter, cells in splits(line):
             found = find_columns(cells, [*required, *optional])

@@ -21,6 +21,13 @@ def _key(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name).lower())
 
 
+def count_mentions(line: str, wanted: Sequence[str]) -> int:
+    """The most of these columns that a line could name. It is far quicker than splitting it."""
+    text = line.lower()
+    others = {name for other, name in _OTHER_NAMES.items() if other in text}
+    return sum(name in text or name in others for name in wanted)
+
+
 def find_columns(header: Iterable[object], wanted: Sequence[str]) -> dict[str, list[int]]:
     """Where each wanted column stands. Its own name wins over any other name for it."""
     keys = [_key(name) for name in header]

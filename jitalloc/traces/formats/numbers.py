@@ -15,6 +15,12 @@ _FORMS = {
 """How a number looks under each decimal mark."""
 
 
+def _digits(number: str, mark: str) -> str:
+    whole, _, fraction = number.partition(mark)
+    whole = whole.replace(",", "").replace(".", "")
+    return f"{whole}.{fraction}" if fraction.strip("0") else whole
+
+
 def _readings(cell: str) -> dict[str, str]:
     """The cell in plain digits, under each decimal mark that makes sense of it."""
     text = _GAPS.sub("", cell.strip())
@@ -25,7 +31,7 @@ def _readings(cell: str) -> dict[str, str]:
         return dict.fromkeys(_FORMS, text)
     number, unit = match[1], match[2] or ""
     return {
-        mark: number.replace("," if mark == "." else ".", "").replace(",", ".") + unit
+        mark: _digits(number, mark) + unit
         for mark, form in _FORMS.items()
         if form.fullmatch(number)
     }

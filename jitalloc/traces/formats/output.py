@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -116,7 +116,7 @@ class _Run:
 def _taken_back(file: IO[bytes], module: ModuleType) -> Iterator[Part]:
     """Empty the file, and give back what it held."""
     file.seek(0)
-    copy = Source(file, limit=None)
+    copy = Source(SimpleNamespace(read=file.read), limit=None)  # what cannot seek is copied
     file.seek(0)
     file.truncate()
 

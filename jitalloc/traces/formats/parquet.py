@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jitalloc.errors import TraceError
+from jitalloc.errors import JitallocError
 from jitalloc.traces.columns import OPTIONAL, Places
 from jitalloc.traces.formats.names import EVENT
 from jitalloc.traces.formats.source import Source
@@ -37,7 +37,7 @@ def _opened(source: Source) -> Iterator[Any]:
             first = pq.ParquetFile(file, **options)
             text = [c.path for c in first.schema if c.physical_type == "BYTE_ARRAY"]
             yield pq.ParquetFile(file, metadata=first.metadata, read_dictionary=text, **options)
-    except (TraceError, MemoryError):
+    except (JitallocError, MemoryError):
         raise
     except (pa.ArrowException, OSError, ValueError, LookupError) as error:
         reason = " ".join(str(error).split())[:200]

@@ -75,7 +75,8 @@ class Source:
             self.path = path if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else None
         elif getattr(file, "closed", False):
             raise FileError(f"cannot read {self.name}: it is closed")
-        if not (self.path or isinstance(file, io.BytesIO)):
+        plain_file = not is_path and isinstance(file, io.BytesIO | io.BufferedReader | io.FileIO)
+        if not (self.path or (plain_file and file.seekable())):
             import tempfile
 
             copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -133,7 +134,7 @@ class Source:
 
     def open(self) -> IO[bytes]:
         """A new stream of the unpacked bytes. It can seek only if nothing was packed."""
-        window = _Window(self._file, self._start, self._packed)
+        window = _Window(self._file, self.name, self._start, self._packed)
         stream: Any = io.BufferedReader(window)
         for layer in self._layers:
             stream = io.BufferedReader(_Pulled(self._unpack(layer, stream, window)), HEAD_BYTES)
@@ -154,7 +155,7 @@ class Source:
                     if size > max(8 * MiB, MAX_RATIO * window.consumed // 2):
                         self._try_unpacking()
                     yield data
-        except (TraceError, MemoryError):
+        except (TraceError, FileError, MemoryError):
             raise
         except NotOneFile as count:
             raise self.error(
@@ -298,7 +299,8 @@ def _drain(stream: IO[bytes]) -> bytes:
 class _Window(io.RawIOBase):
     """A part of a file, with a position of its own. Closing it leaves the file open."""
 
-    def __init__(self, file: Any, start: int, size: int) -> None:
+    def __init__(self, file: Any, name: str, start: int, size: int) -> None:
+        self._name = name
         self._file, self._start, self._size, self._at = file, start, size, 0
         self.consumed = 0
 
@@ -313,8 +315,11 @@ class _Window(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._at)
-        count = self._file.readinto(buffer)
+        try:
+            self._file.seek(self._start + self._at)
+            count = self._file.readinto(buffer)
+        except OSError as error:
+            raise FileError(f"cannot read {self._name}: {error.strerror or error}") from None
         self._at += count
         self.consumed += count
         return count

@@ -81,7 +81,7 @@ def test_an_error_names_the_true_line(row, problem):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        ("op;id;size\nalloc;1;4.000\n", "line 2: size '4.000' may mean 4.000 or 4000"),
+        ("op;id;size\nalloc;1;4.000\n", "line 2: size '4.000' may mean 4 or 4000"),
         ("op,id,size\nalloc,1,1.234\n", "line 2: size must be a whole number"),
         ("op,id,size,Size\nalloc,1,2,3\n", "line 1: columns 3 and 4 both give the size"),
         ("op,id,megabytes\nalloc,1,2\n", "line 1: there is no size column"),

@@ -110,6 +110,17 @@ def test_a_path_that_cannot_be_opened_is_a_file_error(tmp_path, name):
         ja.read_trace(tmp_path / name)
 
 
+def test_a_disk_that_fails_midway_is_a_file_error():
+    class Failing(io.BytesIO):
+        def readinto(self, buffer):
+            if self.tell():
+                raise OSError(5, "Input/output error")
+            return super().readinto(buffer)
+
+    with pytest.raises(ja.FileError, match="Input/output error"):
+        ja.read_trace(Failing(CSV + b"\n" * MiB))
+
+
 @pytest.mark.parametrize("thing", [None, 3, b"op,id,size", [1, 2]])
 def test_what_is_no_file_or_table_is_an_argument_error(thing):
     with pytest.raises(ja.ArgumentError, match="a path, an open file or a table"):
