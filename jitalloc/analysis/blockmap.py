@@ -12,6 +12,7 @@ import numpy as np
 
 from jitalloc.analysis.account import PARTS, Account
 from jitalloc.analysis.moment import Moment
+from jitalloc.analysis.result import Result
 from jitalloc.analysis.tables import printable
 from jitalloc.policies.model import Model
 
@@ -100,6 +101,12 @@ def _first_of_runs(size: np.ndarray, edge: np.ndarray, alone: np.ndarray, most: 
         if cut.sum() <= most or grain > start[-1]:
             return np.flatnonzero(cut)
         grain += grain // 2 + 1
+
+
+def limit_of(result: Result) -> tuple[str, int | None]:
+    """The most that the allocator may reserve, named as the capacity or as a setting's limit."""
+    limit = result.policy._model.limit(result.policy._values, result.capacity)
+    return "capacity" if limit == result.capacity else "limit", limit
 
 
 def shortened(text: str, most: int) -> str:

@@ -13,6 +13,7 @@ from jitalloc.analysis.blockmap import (
     SEGMENT_EDGE,
     BlockMap,
     block_map,
+    limit_of,
     shortened,
 )
 from jitalloc.analysis.explain import event_to_explain
@@ -25,7 +26,7 @@ _CELLS = 5000
 _HEADROOM = 4
 """A capacity of more than this many times the peak would flatten the lines, so it is only named."""
 _HALF_BAR = 0.4
-_THINNEST, _LABELLED = 1 / 200, 1 / 11
+_THINNEST, _LABELLED = 1 / 200, 1 / 15
 """The shares of a row that a block needs to get its bounds drawn, and its size written."""
 
 
@@ -44,11 +45,12 @@ def plot_timeline(result: Result, ax: Any = None) -> Any:
         ax.step(events, level, where="post", color=COLOURS[part], linewidth=1.3, label=label)
 
     alarm = {"color": COLOURS["failure"], "linewidth": 1}
-    if result.capacity is not None:
-        label = f"capacity ({format_size(result.capacity)})"
-        if result.capacity <= _HEADROOM * top:
-            top = max(top, result.capacity)
-            ax.axhline(result.capacity, linestyle="--", label=label, **alarm)
+    kind, limit = limit_of(result)
+    if limit is not None:
+        label = f"{kind} ({format_size(limit)})"
+        if limit <= _HEADROOM * top:
+            top = max(top, limit)
+            ax.axhline(limit, linestyle="--", label=label, **alarm)
         else:
             ax.plot([], [], " ", label=f"{label}, off the scale")
     if result.failures:
@@ -56,8 +58,8 @@ def plot_timeline(result: Result, ax: Any = None) -> Any:
         points = np.searchsorted(events, failures, side="right")
         marked = failures[np.unique(points, return_index=True)[1]]
         label = f"failures ({result.failure_count:,})"
-        along_top = {"transform": ax.get_xaxis_transform(), "clip_on": True}
-        ax.plot(marked, np.full(len(marked), 0.975), "v", label=label, **along_top, **alarm)
+        along_top = np.full(len(marked), 0.975)
+        ax.plot(marked, along_top, "v", transform=ax.get_xaxis_transform(), label=label, **alarm)
 
     _in_bytes(ax, "y")
     ticker = _matplotlib("ticker")

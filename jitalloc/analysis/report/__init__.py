@@ -1,10 +1,12 @@
 """One HTML file that says where the memory went, and which settings would help."""
 
 import os
+import time
 
 from jitalloc.analysis.explain import Explanation
 from jitalloc.analysis.inputs import TraceLike, repeatable
 from jitalloc.analysis.result import Result
+from jitalloc.analysis.run import Run, Setup
 from jitalloc.analysis.simulate import simulate
 from jitalloc.analysis.tables import Section
 from jitalloc.analysis.tune import tune
@@ -12,8 +14,8 @@ from jitalloc.errors import ArgumentError, OutOfMemory
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.units import Size
 
-_MOST_TUNED = 3_000_000
-"""The search replays a trace hundreds of times, which takes minutes for more events than this."""
+_MOST_TUNED, _SLOWEST_TUNED = 10_000_000, 0.5
+"""In events, and in seconds for one replay. The search makes hundreds, and would take minutes."""
 
 
 def report(
@@ -28,7 +30,7 @@ def report(
 
     It replays as `explain` does, and returns that answer. The file is under 10 MB for any trace,
     and is written whole or not at all. Most of the time goes to `tune`, which is left out for a
-    trace of more than three million events.
+    trace of more than ten million events, or one whose replay takes more than half a second.
     """
     from jitalloc.analysis.report.page import page
     from jitalloc.traces.formats.output import path_of, replacing
@@ -47,12 +49,18 @@ def report(
 
 
 def _settings(result: Result, capacity: Size | None) -> list[Section]:
-    if result.events > _MOST_TUNED:
+    if result.events > _MOST_TUNED or _seconds_to_replay(result) > _SLOWEST_TUNED:
         return [
-            f"No settings were tried, since the search would replay these {result.events:,} events "
-            "hundreds of times. To search anyway, run jitalloc tune."
+            f"No settings were tried: hundreds of replays of these {result.events:,} events would "
+            "take minutes or more. To search anyway, run jitalloc tune."
         ]
     try:
         return tune(result._setup.trace, result.policy, capacity)._sections()
     except OutOfMemory as error:
         return [f"The settings cannot be ranked: {error}."]
+
+
+def _seconds_to_replay(result: Result) -> float:
+    began = time.perf_counter()
+    Run(Setup(result._setup.trace, result.policy, None)).finish()
+    return time.perf_counter() - began

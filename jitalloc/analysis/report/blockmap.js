@@ -47,7 +47,8 @@ class BlockMap extends Chart {
     const to = Math.max(this.along(high), from + least);
     const found = [];
     for (let row = Math.floor(from / this.rowWidth); from < to && row * this.rowWidth < to; row++) {
-      const [left, right] = [from, to].map((end) => clamp(end - row * this.rowWidth, 0, this.rowWidth));
+      const left = Math.max(from - row * this.rowWidth, 0);
+      const right = Math.min(to - row * this.rowWidth, this.rowWidth);
       found.push([ROW.side + left, ROW.top + row * ROW.pitch, right - left, ROW.bar]);
     }
     return found;
@@ -57,32 +58,39 @@ class BlockMap extends Chart {
     for (const piece of this.pieces(low, high)) this.pen.fillRect(...piece);
   }
 
-  isSeen(cell) {
-    return this.bounds[cell + 1] > this.low && this.bounds[cell] < this.high;
-  }
-
   paint() {
     const [first, last] = [this.itemAt(this.low), this.itemAt(this.high)];
-    for (let cell = first; cell <= last; cell++) this.paintParts(cell);
     const badges = this.badges();
+    this.paintParts(first, last);
     for (let cell = first; cell <= last; cell++) this.paintBlock(cell, badges);
     this.paintEdges();
     this.paintBadges(badges);
-    if (this.cursor !== null && this.isSeen(this.cursor)) {
-      this.pen.strokeStyle = this.colour("ink");
-      this.pen.lineWidth = 2;
-      const pieces = this.pieces(this.bounds[this.cursor], this.bounds[this.cursor + 1], 1);
-      for (const piece of pieces) this.pen.strokeRect(...piece);
-    }
   }
 
-  paintParts(cell) {
-    let from = this.bounds[cell];
-    for (const { colour, bytes } of this.data.parts) {
-      if (!bytes[cell]) continue;
-      this.pen.fillStyle = this.colour(colour);
-      this.shade(from, (from += bytes[cell]));
+  paintCursor() {
+    this.pen.strokeStyle = this.colour("ink");
+    this.pen.lineWidth = 2;
+    const pieces = this.pieces(this.bounds[this.cursor], this.bounds[this.cursor + 1], 1);
+    for (const piece of pieces) this.pen.strokeRect(...piece);
+  }
+
+  /** Neighbouring pixels that have one colour are filled at once. */
+  paintParts(first, last) {
+    let [from, to, filling] = [this.bounds[first], this.bounds[first], "live"];
+    const fill = () => {
+      this.pen.fillStyle = this.colour(filling);
+      this.shade(from, to);
+    };
+    for (let cell = first; cell <= last; cell++) {
+      for (const { colour, bytes } of this.data.parts) {
+        if (colour !== filling && bytes[cell] && this.along(to + bytes[cell]) > this.along(to)) {
+          fill();
+          [from, filling] = [to, colour];
+        }
+        to += bytes[cell];
+      }
     }
+    fill();
   }
 
   /** A block's bounds and its size, where there is room for them. */
@@ -95,7 +103,8 @@ class BlockMap extends Chart {
     }
     const [left, top, width] = this.pieces(from, to).reduce((a, b) => (b[2] > a[2] + 1 ? b : a));
     const size = formatSize(this.cells.size[cell]);
-    const [x, y, half] = [left + width / 2, top + ROW.bar / 2, this.pen.measureText(size).width / 2];
+    const [x, y] = [left + width / 2, top + ROW.bar / 2];
+    const half = this.pen.measureText(size).width / 2;
     const isCovered = badges.some((badge) => badge.y === y && Math.abs(badge.x - x) < half + 10);
     if (width < 2 * half + 10 || isCovered) return;
     const isLive = 2 * this.data.parts[0].bytes[cell] > to - from;
@@ -122,7 +131,8 @@ class BlockMap extends Chart {
       const spot = Math.min(Math.max(this.bounds[cell], this.low) + inset, this.middleOf(cell));
       const [left, y] = this.placeOf(spot);
       const x = clamp(left, 9, this.width - 9);
-      if (!badges.some((other) => other.y === y && Math.abs(other.x - x) < 17)) badges.push({ x, y, rank });
+      const isTaken = badges.some((other) => other.y === y && Math.abs(other.x - x) < 17);
+      if (!isTaken) badges.push({ x, y, rank });
     });
     return badges;
   }
@@ -140,7 +150,7 @@ class BlockMap extends Chart {
   /** Zoom to a pin and its neighbours. */
   showPin(rank) {
     const cell = this.data.pins[rank];
-    const [from, to] = [Math.max(cell - 1, 0), Math.min(cell + 2, this.items)].map((at) => this.bounds[at]);
+    const [from, to] = [cell - 1, cell + 2].map((at) => this.bounds[clamp(at, 0, this.items)]);
     this.canvas.scrollIntoView({ block: "center" });
     this.canvas.focus();
     this.show(from - (to - from) / 4, 1.5 * (to - from));
@@ -148,11 +158,13 @@ class BlockMap extends Chart {
   }
 
   describe(cell) {
-    const of = Object.fromEntries(Object.entries(this.cells).map(([name, column]) => [name, column[cell]]));
+    const of = {};
+    for (const name in this.cells) of[name] = this.cells[name][cell];
     const isRun = of.blocks > 1;
     const size = isRun ? this.bounds[cell + 1] - this.bounds[cell] : of.size;
-    const kind = isRun ? `${formatCount(of.blocks)} small blocks` : of.event < 0 ? "Free block" : "Block";
-    const title = element("b", "", `${kind} of ${formatSize(size)}`, isRun ? " in all" : "");
+    const block = of.event < 0 ? "Free block of" : "Block of";
+    const kind = isRun ? `${formatCount(of.blocks)} small blocks, together` : block;
+    const title = element("b", "", `${kind} ${formatSize(size)}`);
     if (size >= 1024) title.append(element("span", "faint", ` · ${formatCount(size)} bytes`));
     const place = [`segment ${of.segment}`, `offset ${formatSize(of.offset)}`];
     if (of.stream !== "0") place.push(`stream ${of.stream}`);

@@ -27,8 +27,8 @@ function amount({ name, colour, bytes }, item) {
 
 /**
  * Shows items (points or cells) that tile an axis: item i spans bounds[i] to bounds[i + 1].
- * A subclass has height, paint(), shade(low, high), valueAt(x, y), placeOf(value),
- * describe(item) and describeView().
+ * A subclass has height, paint(), paintCursor(), shade(low, high), valueAt(x, y),
+ * placeOf(value), describe(item) and describeView().
  */
 class Chart {
   constructor(section, bounds, narrowest) {
@@ -41,7 +41,9 @@ class Chart {
     this.cursor = this.drag = null;
     this.canvas = section.querySelector("canvas");
     this.pen = this.canvas.getContext("2d");
-    section.querySelector(".heading").append(document.querySelector("#controls").content.cloneNode(true));
+    this.picture = document.createElement("canvas");
+    const controls = document.querySelector("#controls").content;
+    section.querySelector(".heading").append(controls.cloneNode(true));
     this.tip = section.querySelector(".tip");
   }
 
@@ -52,7 +54,9 @@ class Chart {
   start() {
     this.canvas.style.height = `${this.height}px`;
     this.draw();
-    new ResizeObserver(() => this.draw()).observe(this.canvas);
+    new ResizeObserver(() => {
+      if (this.canvas.clientWidth !== this.width) this.draw();
+    }).observe(this.canvas);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
     if (this.items) this.listen();
     else this.section.querySelector(".controls").hidden = true;
@@ -67,6 +71,10 @@ class Chart {
       else last = middle - 1;
     }
     return first;
+  }
+
+  isSeen(item) {
+    return this.bounds[item + 1] > this.low && this.bounds[item] < this.high;
   }
 
   /** The middle of what can be seen of an item. */
@@ -86,7 +94,8 @@ class Chart {
     this.show(0, this.total);
   }
 
-  zoom(factor, around = this.cursor === null ? this.low + this.span / 2 : this.middleOf(this.cursor)) {
+  zoom(factor, around) {
+    around ??= this.cursor === null ? this.low + this.span / 2 : this.middleOf(this.cursor);
     const span = clamp(this.span * factor, this.narrowest, this.total);
     this.show(around - ((around - this.low) / this.span) * span, span);
   }
@@ -96,13 +105,13 @@ class Chart {
     this.cursor = item;
     this.pointer = pointer;
     if (item !== null) this.tip.replaceChildren(...this.describe(item));
-    this.draw();
+    this.drawCursor();
   }
 
   moveTo(item) {
     item = clamp(item, 0, this.items - 1);
     const [from, to] = [this.bounds[item], this.bounds[item + 1]];
-    if (to <= this.low || from >= this.high) this.show((from + to - this.span) / 2, this.span);
+    if (!this.isSeen(item)) this.show((from + to - this.span) / 2, this.span);
     this.point(item);
   }
 
@@ -113,25 +122,38 @@ class Chart {
     this.moveTo(isStride && far !== this.cursor ? far : near);
   }
 
+  /** Paint the view, and keep a copy, so that moving the cursor costs no new painting. */
   draw() {
-    const { canvas, pen } = this;
+    const { canvas, pen, picture } = this;
     const style = getComputedStyle(canvas);
     const colours = {};
     this.colour = (name) => (colours[name] ??= style.getPropertyValue(`--${name}`).trim());
-    this.width = canvas.clientWidth;
-    canvas.width = Math.round(this.width * devicePixelRatio);
-    canvas.height = Math.round(this.height * devicePixelRatio);
+    this.width = Math.max(canvas.clientWidth, 1);
+    canvas.width = picture.width = Math.ceil(this.width * devicePixelRatio);
+    canvas.height = picture.height = Math.ceil(this.height * devicePixelRatio);
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = `11.5px ${style.fontFamily}`;
     pen.textBaseline = "middle";
     if (!this.items) return this.write("Nothing to draw", this.width / 2, this.height / 2, "faint");
     this.paint();
-    if (this.drag?.isLong) {
+    picture.getContext("2d").drawImage(canvas, 0, 0);
+    this.section.querySelector(".view").textContent = this.describeView();
+    this.drawCursor();
+  }
+
+  drawCursor() {
+    const { pen, picture, drag } = this;
+    const whole = [0, 0, picture.width / devicePixelRatio, picture.height / devicePixelRatio];
+    pen.clearRect(...whole);
+    pen.drawImage(picture, ...whole);
+    if (drag?.isLong) {
       pen.globalAlpha = 0.3;
       pen.fillStyle = this.colour("ink");
-      this.shade(Math.min(this.drag.from, this.drag.to), Math.max(this.drag.from, this.drag.to));
+      this.shade(Math.min(drag.from, drag.to), Math.max(drag.from, drag.to));
+      pen.globalAlpha = 1;
+    } else if (this.cursor !== null && this.isSeen(this.cursor)) {
+      this.paintCursor();
     }
-    this.section.querySelector(".view").textContent = this.describeView();
     this.placeTip();
   }
 
@@ -169,7 +191,9 @@ class Chart {
     const { canvas, section } = this;
     const on = (type, handler) => canvas.addEventListener(type, handler, { passive: false });
     const valueOf = (event) => this.valueAt(event.offsetX, event.offsetY);
-    const hover = (event) => this.point(this.itemAt(valueOf(event)), [event.offsetX, event.offsetY]);
+    const hover = (event) => {
+      this.point(this.itemAt(valueOf(event)), [event.offsetX, event.offsetY]);
+    };
     const leave = () => {
       this.drag = null;
       this.point(null);

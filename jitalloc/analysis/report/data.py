@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitalloc.analysis.account import PARTS
-from jitalloc.analysis.blockmap import LEVELS, BlockMap, block_map, shortened
+from jitalloc.analysis.blockmap import LEVELS, BlockMap, block_map, limit_of, shortened
 from jitalloc.analysis.explain import Explanation
 from jitalloc.analysis.moment import moment_after, source_line
 from jitalloc.analysis.result import Result
@@ -43,7 +43,7 @@ def timeline_data(result: Result, explanation: Explanation) -> dict[str, Any]:
             {"name": name, "colour": part, "bytes": levels[name].tolist()}
             for name, part in LEVELS.items()
         ],
-        "capacity": result.capacity,
+        "capacity": limit_of(result)[1],
         "failures": failures[first].tolist(),
         "failureCounts": counts.tolist(),
         "explained": explanation.event,

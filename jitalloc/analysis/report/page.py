@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from jitalloc.analysis.account import PARTS
-from jitalloc.analysis.blockmap import COLOURS, LEVELS, shortened
+from jitalloc.analysis.blockmap import COLOURS, LEVELS, limit_of, shortened
 from jitalloc.analysis.explain import Explanation
 from jitalloc.analysis.report.data import LONGEST_NAME, encoded, map_data, timeline_data
 from jitalloc.analysis.result import Result
@@ -130,10 +130,11 @@ def _account(explanation: Explanation) -> str:
 
 
 def _facts(result: Result) -> str:
+    kind, limit = limit_of(result)
     facts = {
         "policy": _text(str(result.policy)),
         "replay": f"{_count(result.events, 'event')}, from a {result.start} start",
-        "capacity": "no limit" if result.capacity is None else _size(result.capacity),
+        kind: "no limit" if limit is None else _size(limit),
         "failures": f"{result.failure_count:,}",
         "system calls": f"{result.system_calls:,}",
         "retries": f"{result.retries:,}",
@@ -154,15 +155,18 @@ def _timeline_key(result: Result) -> str:
         _key(part, f"{name}, peak {_size(getattr(result, f'peak_{name}'))}")
         for name, part in LEVELS.items()
     ]
-    if result.capacity is not None:
-        keys.append(_key("failure dashed", f"capacity {_size(result.capacity)}"))
+    kind, limit = limit_of(result)
+    if limit is not None:
+        keys.append(_key("failure dashed", f"{kind} {_size(limit)}"))
     if result.failures:
         keys.append(_key("failure pointer", _count(result.failure_count, "failure")))
     return "".join(keys)
 
 
 def _timeline_remarks(result: Result, timeline: dict[str, Any]) -> str:
-    remarks = []
+    remarks, recording = [], result._setup.trace.origin.recording
+    if recording and (earlier := len(recording.start_blocks)):
+        remarks.append(f"It opens with the {_count(earlier, 'block')} alive when recording began.")
     if timeline["stride"] > 1:
         remarks.append(f"Each point is the highest of {timeline['stride']:,} events.")
     if result.failure_count > len(result.failures):
@@ -189,7 +193,7 @@ def _source(line: str) -> str:
 def _pins(explanation: Explanation) -> str:
     rows = [
         (
-            f'<button type="button" class="pin" aria-label="Show block {n} on the map">{n}</button>',
+            f'<button type="button" class="pin" aria-label="Show pin {n} on the map">{n}</button>',
             _size(pin.pinned),
             _size(pin.size),
             f"{pin.event:,}",

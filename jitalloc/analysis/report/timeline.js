@@ -7,12 +7,13 @@ class Timeline extends Chart {
   height = 250;
 
   constructor(section, data) {
-    const points = data.levels[0].bytes.length;
-    const bounds = Array.from({ length: points + 1 }, (_, at) => Math.min(at * data.stride, data.events));
+    const bounds = [...data.levels[0].bytes.map((_, point) => point * data.stride), data.events];
     super(section, bounds, 8 * data.stride);
     this.data = data;
     this.floor = this.height - PLOT.bottom;
-    this.failuresAt = new Map(data.failures.map((event, at) => [this.itemAt(event), data.failureCounts[at]]));
+    this.failuresAt = new Map(
+      data.failures.map((event, at) => [this.itemAt(event), data.failureCounts[at]]),
+    );
   }
 
   x(event) {
@@ -56,7 +57,7 @@ class Timeline extends Chart {
     const showsCapacity = capacity !== null && capacity <= HEADROOM * peak;
     this.ceiling = Math.max(peak, showsCapacity ? capacity : 0) * 1.02;
     this.paintAxes();
-    levels.forEach((level, at) => this.paintLevel(columns[at], level.colour, at === levels.length - 1));
+    levels.forEach(({ colour }, at) => this.paintLevel(columns[at], colour, !levels[at + 1]));
     if (showsCapacity) {
       const y = Math.round(this.y(capacity));
       this.rule(PLOT.left, y, this.width, y, "failure", 1.5, [6, 4]);
@@ -115,25 +116,27 @@ class Timeline extends Chart {
     for (const x of new Set(data.failures.filter(isSeen).map(xOf))) {
       pen.fill(new Path2D(`M${x - 5} ${PLOT.top - 10} h10 l-5 9 z`));
     }
-    if (this.cursor !== null) {
-      const x = Math.round(this.x(this.middleOf(this.cursor))) + 0.5;
-      this.rule(x, PLOT.top, x, this.floor, "ink");
-    }
+  }
+
+  paintCursor() {
+    const x = Math.round(this.x(this.middleOf(this.cursor))) + 0.5;
+    this.rule(x, PLOT.top, x, this.floor, "ink");
   }
 
   describe(point) {
     const [first, last] = [this.bounds[point], this.bounds[point + 1] - 1].map(formatCount);
     const title = first === last ? `After event ${first}` : `Highest in events ${first} to ${last}`;
-    const lines = [element("b", "", title), ...this.data.levels.map((level) => amount(level, point))];
+    const lines = this.data.levels.map((level) => amount(level, point));
     const failures = this.failuresAt.get(point);
     if (failures) {
       const words = failures > 1 ? `${formatCount(failures)} allocations` : "An allocation";
       lines.push(element("b", "failed", `${words} failed`));
     }
-    return lines;
+    return [element("b", "", title), ...lines];
   }
 
   describeView() {
-    return `events ${formatCount(Math.floor(this.low))} to ${formatCount(Math.ceil(this.high) - 1)}`;
+    const [first, last] = [Math.floor(this.low), Math.ceil(this.high) - 1].map(formatCount);
+    return `events ${first} to ${last}`;
   }
 }
