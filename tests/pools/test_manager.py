@@ -127,7 +127,8 @@ def test_misuse_is_named():
 
 
 @linux
-def test_the_example_is_bit_identical_within_its_budget(tmp_path):
+def test_the_example_is_bit_identical_within_its_budget(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # its threads crawl on a busy machine
     example = ROOT / "examples" / "train_mlp_with_swap.py"
     options = ["--layers=24", "--width=1024", "--batch=8", "--iterations=2", "--budget=32MiB"]
     output = subprocess.check_output([sys.executable, example, *options], cwd=tmp_path, text=True)
