@@ -55,7 +55,8 @@ def main() -> None:
         assert last is not None
         bottom = last["y"] + last["height"] + 13
         shot = page.screenshot(clip={"x": 0, "y": 0, "width": WIDTH, "height": bottom})
-    image = Image.open(io.BytesIO(shot)).convert("RGB").quantize(256)
+    image = Image.open(io.BytesIO(shot)).convert("RGB")
+    image = image.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
     image.save(ROOT / "docs/images/report.png", optimize=True)
 
 

@@ -52,7 +52,7 @@ class BlockMap:
     @property
     def rows(self) -> int:
         """Into about how many rows to wrap it."""
-        return min(math.isqrt(len(self.parts)) + 1, _MOST_ROWS)
+        return min(max(math.isqrt(len(self.parts)) - 1, 1), _MOST_ROWS)
 
 
 def block_map(moment: Moment, model: Model, most: int, apart: Sequence[int] = ()) -> BlockMap:

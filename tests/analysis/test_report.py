@@ -110,12 +110,12 @@ def test_the_verdict_comes_first_and_the_line_to_paste_last(fragmented, visit):
 
 def test_the_map_colours_and_describes_the_block_under_the_pointer(fragmented, visit):
     page = visit()
-    assert pixel(page, "#map", 0.045, 0.15) == ImageColor.getrgb(COLOURS["live"])
-    assert pixel(page, "#map", 0.9, 0.75) == ImageColor.getrgb(COLOURS["stranded"])
-    move(page, "#map", 0.02, 0.25)
+    assert pixel(page, "#map", 0.025, 0.3) == ImageColor.getrgb(COLOURS["live"])
+    assert pixel(page, "#map", 0.9, 0.5) == ImageColor.getrgb(COLOURS["stranded"])
+    move(page, "#map", 0.02)
     expect(page.locator("#map .tip")).to_contain_text("Block of 16 MiB · 16,777,216 bytes")
     expect(page.locator("#map .tip code")).to_have_text("train.py:7 in step")
-    move(page, "#map", 0.5, 0.75)
+    move(page, "#map", 0.5)
     expect(page.locator("#map .tip")).to_contain_text("Free block of 584 MiB")
     page.mouse.move(0, 0)
     expect(page.locator("#map .tip")).to_be_hidden()
@@ -184,7 +184,7 @@ def test_names_from_a_trace_stay_text(path, visit):
     trace.origin = replace(trace.origin, source=MARKUP, notes=(MARKUP,), repairs={MARKUP: 1})
     ja.report(trace, path, "torch-caching", 1000 * MiB)
     page, source = visit(), f"{MARKUP}.py:7 in f" + "\ufffd" * 3
-    move(page, "#map", 0.02, 0.25)
+    move(page, "#map", 0.02)
     for place in ("#map .tip code", "#pins code", "#holders code"):
         assert page.text_content(place) == source
     assert source in page.text_content(".reasons")
