@@ -18,7 +18,7 @@ from jitalloc.engine.blocks import (
     take,
     touch,
 )
-from jitalloc.engine.heap import FREE, HOLE, HUGE, NONE, USED
+from jitalloc.engine.heap import FREE, NONE, USED
 from jitalloc.engine.index import (
     best_fit,
     first_from,
@@ -32,16 +32,11 @@ from jitalloc.engine.segments import (
     get_block,
     get_segment,
     give_back,
-    map_pages,
     release_idle,
-    reserve_addresses,
-    unmap_pages,
 )
 
 __all__ = [
     "FREE",
-    "HOLE",
-    "HUGE",
     "NONE",
     "USED",
     "best_fit",
@@ -55,19 +50,16 @@ __all__ = [
     "is_free",
     "is_whole",
     "largest",
-    "map_pages",
     "mark_free",
     "merge",
     "next_fit",
     "offset_of",
     "put_back",
     "release_idle",
-    "reserve_addresses",
     "round_up",
     "shelve",
     "split",
     "take",
     "touch",
     "unindex",
-    "unmap_pages",
 ]

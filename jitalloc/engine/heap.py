@@ -108,6 +108,7 @@ class Heap(Struct):
 
     capacity = Counter()
     system = Counter()  # the address of a callback; 0 for the simulated system
+    agreed = Counter()  # its answer, which stays 0 if an interrupt cuts it short
     least_refused = Counter()  # the least capacity that would have changed one of its answers
     follow_system = Counter()  # whether the system's addresses also order the blocks
     next_address = Counter()

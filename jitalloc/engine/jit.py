@@ -189,11 +189,11 @@ def out_of_line(context: Any, builder: Any) -> None:
     builder.function.attributes.add("noinline")
 
 
-@_instruction(types.int64, types.int64, types.int64, types.int64)
-def call_c(context: Any, builder: Any, address: Any, *values: Any) -> Any:
+@_instruction(types.int64, types.int64, types.int64, types.int64, returns=types.none)
+def call_c(context: Any, builder: Any, address: Any, *values: Any) -> None:
     """Call the C function of three integers at an address."""
-    function = ir.FunctionType(_I64, [_I64] * 3)
-    return builder.call(builder.inttoptr(address, function.as_pointer()), values)
+    function = ir.FunctionType(ir.VoidType(), [_I64] * 3)
+    builder.call(builder.inttoptr(address, function.as_pointer()), values)
 
 
 @_instruction(types.int64, types.int64)

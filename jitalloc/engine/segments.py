@@ -34,7 +34,11 @@ _MAX_SEGMENT = 8 * MAX_SIZE
 
 @kernel
 def _agrees(heap: Heap, call: int, segment: int, size: int) -> bool:
-    return heap.system == 0 or call_c(heap.system, call, segment, size) != 0
+    if heap.system == 0:
+        return True
+    heap.agreed = False
+    call_c(heap.system, call, segment, size)
+    return heap.agreed != 0
 
 
 @kernel

@@ -1,11 +1,12 @@
 """Lets Python stand in for the simulated system: real memory, or a recording's addresses."""
 
 import ctypes
+import weakref
 
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.segments import GET, GIVE_BACK, MAP, RESERVE
 
-_CALLBACK = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+_CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
 
 class System:
@@ -42,26 +43,27 @@ class System:
 
     def attach(self, heap: Heap) -> None:
         """Serve this heap from now on."""
-        arrays = heap.arrays  # not the heap itself, which would make a cycle of references
-        bases, indexes = (Heap.fields[name].word for name in ("segment_base", "segment_index"))
+        served = weakref.proxy(heap)  # a cycle would keep its tables until the next collection
 
-        def answer(call: int, segment: int, size: int) -> bool:
+        def answer(call: int, segment: int, size: int) -> None:
             try:
-                if call in (GET, RESERVE):
-                    place = (self.get if call == GET else self.reserve)(segment, size)
-                    if place is not None:
-                        arrays[bases][segment], arrays[indexes][segment] = place
-                    return place is not None
-                if call == MAP:
-                    return self.map(segment, size)
-                if call == GIVE_BACK:
-                    self.give_back(segment)
-                else:
-                    self.unmap(segment, size)
-                return True
+                served.agreed = self._answer(served, call, segment, size)
             except BaseException as error:  # it cannot pass through compiled code
                 self._pending = self._pending or error
-                return False
 
         heap.system_callback = callback = _CALLBACK(answer)
-        heap.system = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        heap.system = ctypes.c_void_p.from_address(ctypes.addressof(callback)).value or 0
+
+    def _answer(self, heap: Heap, call: int, segment: int, size: int) -> bool:
+        if call in (GET, RESERVE):
+            place = (self.get if call == GET else self.reserve)(segment, size)
+            if place is not None:
+                heap.segment_base[segment], heap.segment_index[segment] = place
+            return place is not None
+        if call == MAP:
+            return self.map(segment, size)
+        if call == GIVE_BACK:
+            self.give_back(segment)
+        else:
+            self.unmap(segment, size)
+        return True

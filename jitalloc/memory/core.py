@@ -12,7 +12,6 @@ from jitalloc.engine.heap import FREE, NONE
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import OutOfMemory, StateError
 from jitalloc.memory import gate
-from jitalloc.memory.fitting import STATELESS_REFUSERS
 from jitalloc.memory.lock import LOCK
 from jitalloc.memory.segments import Segments
 from jitalloc.policies.allocator import Block, out_of_memory, stepping_heap
@@ -52,7 +51,7 @@ class Core:
         self.dead: deque[Any] = deque()
         """Leases whose blocks are to be freed before the next event."""
         self.free_now = _free_now(weakref.ref(self))
-        self._refusals_change_nothing = policy.name in STATELESS_REFUSERS
+        self._refusals_change_nothing = policy._model.refuses_cleanly
 
     def require_open(self) -> None:
         if self.gate.state != gate.OPEN:

@@ -79,21 +79,16 @@ class Segments(System):
             self.windows.pop(segment).loan.repay()
 
     def mend(self, heap: Heap) -> None:
-        """Make the windows match the heap's segments. Takes O(1) if they do.
+        """Give back the windows that are not the heap's segments. Takes O(1) if there is none.
 
-        They differ only if a signal handler raised in a callback, before its first line or after
-        its last, where nothing can catch it.
+        There is one only if a signal handler raised in a callback, which the heap takes for a
+        refusal whatever had been done by then.
         """
         if len(self.windows) == heap.system_allocations - heap.system_frees:
             return
         live = set(np.flatnonzero(heap.segment_first != NONE).tolist())
         for segment in self.windows.keys() - live:
             self.give_back(segment)
-        for segment in live - self.windows.keys():
-            place = self.get(segment, int(heap.segment_held[segment]))
-            if place is None:
-                raise StateError(f"an interrupt left a segment without memory: {self.refusal}")
-            heap.segment_base[segment], heap.segment_index[segment] = place
 
     def abandon(self) -> None:
         """Let each segment go as soon as no array lies in it."""

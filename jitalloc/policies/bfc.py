@@ -104,6 +104,12 @@ class Bfc(Model):
     def capacity_step(self, values: Mapping[str, Any]) -> int:
         return 0 if values["total_memory"] else UNIT
 
+    def unit(self, values: Mapping[str, Any]) -> int:
+        return UNIT
+
+    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
+        return {"allow_growth": False} if whole else {}
+
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         return {"allow_growth": [True, False], "garbage_collection": [False, True]}
 

@@ -51,6 +51,7 @@ def free(heap: Heap, settings: Settings, block: int) -> None:
 
 class BinaryBuddy(Model):
     name = "binary-buddy"
+    refuses_cleanly = True
     allocate = staticmethod(allocate)
     free = staticmethod(free)
     settings = {
@@ -61,5 +62,8 @@ class BinaryBuddy(Model):
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         return {"segment_size": [size * MiB for size in (1, 4, 16, 64, 256, 1024, 4096)]}
 
-    def sized_for(self, capacity: int) -> dict[str, Any]:
+    def unit(self, values: Mapping[str, Any]) -> int:
+        return values["min_block_size"]
+
+    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
         return {"segment_size": min(1 << (capacity.bit_length() - 1), 64 * MiB)}

@@ -47,6 +47,8 @@ class Model:
     free: Callable[[Heap, Settings, int], None] = staticmethod(free_and_merge)
     release: Callable[[Heap, Settings, int], None] = staticmethod(release_idle_segments)
     start: Callable[[Heap, Settings], None] = staticmethod(no_start)
+    refuses_cleanly: ClassVar[bool] = False
+    """Whether a request that fails changes nothing."""
     unrecorded: ClassVar[tuple[str, ...]] = ()
     """Settings that describe the program or device, and so do not depart from a recording."""
     prefix: ClassVar[str] = ""
@@ -78,9 +80,13 @@ class Model:
         """The values that `tune` tries for each setting that a user can change."""
         return {}
 
-    def sized_for(self, capacity: int) -> dict[str, Any]:
-        """Defaults that make segments no larger than suits an arena of this capacity."""
+    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
+        """Defaults for segments that suit an arena: with `whole`, one that fills the capacity."""
         return {}
+
+    def unit(self, values: Mapping[str, Any]) -> int:
+        """A number that divides the offset of every pointer that it gives."""
+        return 1
 
     def limit(self, values: Mapping[str, Any], capacity: int | None) -> int | None:
         """The most that the allocator lets itself reserve."""

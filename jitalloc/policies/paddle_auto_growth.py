@@ -1,5 +1,6 @@
 """Paddle 3.3's AutoGrowthBestFitAllocator, its default on a GPU."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -129,6 +130,9 @@ class PaddleAutoGrowth(Model):
         size += settings["extra_padding_size"]
         size += -size % settings["alignment"]
         return SMALL if size <= settings["small_pool_size"] else LARGE
+
+    def unit(self, values: Mapping[str, Any]) -> int:
+        return math.gcd(values["alignment"], MiB)
 
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         sizes = [0, 2, 8, 32, 128, 512, 2048]

@@ -1,5 +1,6 @@
 """Paddle 3.3's BuddyAllocator: best fit over fixed-size segments, with a header in each block."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -87,6 +88,7 @@ def gpu_refill_size(device_free: int, fixed: int, fraction: float) -> int:
 class PaddleBuddy(Model):
     name = "paddle-buddy"
     prefix = "FLAGS_"
+    refuses_cleanly = True
     allocate = staticmethod(allocate)
     free = staticmethod(free)
     settings = {
@@ -154,8 +156,11 @@ class PaddleBuddy(Model):
             return f"FLAGS_initial_cpu_memory_in_mb={given['max_chunk_size'] // MiB}"
         return ""
 
-    def sized_for(self, capacity: int) -> dict[str, Any]:
-        return {"max_chunk_size": min(capacity, 500 * MiB)}
+    def unit(self, values: Mapping[str, Any]) -> int:
+        return math.gcd(HEADER, values["min_chunk_size"] or 0)
+
+    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
+        return {"max_chunk_size": capacity if whole else min(capacity, 500 * MiB)}
 
 
 def _on_gpu(values: Mapping[str, Any]) -> bool:

@@ -60,6 +60,7 @@ def free(heap: Heap, settings: Settings, block: int) -> None:
 
 class Tlsf(Model):
     name = "tlsf"
+    refuses_cleanly = True
     allocate = staticmethod(allocate)
     free = staticmethod(free)
     settings = {
@@ -84,5 +85,9 @@ class Tlsf(Model):
             "second_level_bits": [4, 5, 6],
         }
 
-    def sized_for(self, capacity: int) -> dict[str, Any]:
-        return {"pool_size": min(capacity, 64 * MiB)}
+    def unit(self, values: Mapping[str, Any]) -> int:
+        return values["alignment"]
+
+    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
+        size = capacity if whole else min(capacity, 64 * MiB)
+        return {"pool_size": size & -values["alignment"] or 1}

@@ -228,14 +228,15 @@ def test_exit_is_clean_with_live_arrays_finalizers_and_a_daemon_thread_inside_th
     assert said == str(2**21)
 
 
-@pytest.mark.parametrize("lost", ["get", "give_back"])
-def test_a_callback_that_an_interrupt_cut_off_is_made_good(lost):
-    """Such a callback does nothing, and leaves the compiled code any answer at all."""
+def test_a_callback_that_an_interrupt_cut_off_counts_as_a_refusal_and_leaks_nothing():
     arena = Arena(policy="paddle-auto-growth free_idle_chunk=true")
-    heap, says_yes = arena._core.heap, ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 1)
-    array = arena.empty(KiB, "uint8") if lost == "give_back" else None
-    heap.system = ctypes.cast(says_yes, ctypes.c_void_p).value
+    heap, cut_off = arena._core.heap, ctypes.CFUNCTYPE(None)(lambda: None)
+    array, callback = arena.empty(KiB, "uint8"), heap.system
+    heap.system = ctypes.cast(cut_off, ctypes.c_void_p).value
     del array
+    with pytest.raises(MemoryError):
+        arena.empty(2 * KiB, "uint8")
+    heap.system = callback
     array = arena.empty(2 * KiB, "uint8")
     array.fill(1)
     assert arena.system.used == arena.stats().reserved == 2 * KiB

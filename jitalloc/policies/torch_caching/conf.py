@@ -191,6 +191,9 @@ class TorchCaching(Model):
     def ties_by_address(self, values: Mapping[str, Any]) -> bool:
         return _release_of(values) < (2, 12)
 
+    def unit(self, values: Mapping[str, Any]) -> int:
+        return 1 if values["roundup_power2_divisions"] else pools.UNIT
+
     def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
         choices: dict[str, Iterable[Any]] = {
             "expandable_segments": [False, True],
