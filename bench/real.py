@@ -1,0 +1,54 @@
+"""Runs the real allocators through the drivers in peers/."""
+
+import csv
+import io
+import os
+import subprocess
+from pathlib import Path
+
+import jitalloc as ja
+
+ROOT = Path(__file__).resolve().parent.parent
+WHEELS = Path(os.environ.get("JITALLOC_PEERS", ROOT / "build" / "peers")).resolve()
+
+# The driver's folder, the variable that names its wheel, and the wheel's package.
+_PEERS = {
+    "paddle-buddy": ("paddle", "PADDLE_ROOT", "paddle"),
+    "paddle-auto-growth": ("paddle", "PADDLE_ROOT", "paddle"),
+    "bfc": ("bfc", "TENSORFLOW_ROOT", "tensorflow"),
+    "torch-caching": ("torch", "TORCH_DIR", "torch"),
+}
+NAMES = tuple(_PEERS)
+MISSING = "the real allocators are absent: run scripts/install-peers"
+
+
+def is_installed(name: str) -> bool:
+    return (WHEELS / _PEERS[name][2]).is_dir()
+
+
+def run(policy: ja.Policy, trace: Path, capacity: int | None, *options: str) -> str:
+    """What the driver prints for a CSV trace. The first call builds it."""
+    folder, variable, package = _PEERS[policy.name]
+    command = [ROOT / "peers" / folder / "run", WHEELS / f"{folder}-driver", trace, *options]
+    if policy.name == "torch-caching":
+        command += ["--conf", policy.line.partition("=")[2].strip("'")]
+    else:
+        command += ["--allocator", policy.name]
+        for pair in filter(None, str(policy).partition(" ")[2].split(",")):
+            command += ["--set", pair.replace(":", "=").lower()]
+    if capacity is not None:
+        command += ["--capacity", str(capacity)]
+    environment = os.environ | {variable: str(WHEELS / package)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    if done.returncode:
+        raise RuntimeError(f"the real {policy} failed: {done.stderr[-500:]}")
+    return done.stdout
+
+
+def rows(policy: ja.Policy, trace: Path, capacity: int | None = None) -> list[dict[str, str]]:
+    """The real allocator's decisions, in the columns of a vector."""
+    return list(csv.DictReader(io.StringIO(run(policy, trace, capacity))))
+
+
+def seconds_an_event(policy: ja.Policy, trace: Path) -> float:
+    return float(run(policy, trace, None, "--time").split()[0]) / 1e9
