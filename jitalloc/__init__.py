@@ -1,6 +1,6 @@
 """Replay allocation traces through exact, compiled models of real allocators."""
 
-from jitalloc import kit, memory
+from jitalloc import kit, memory, pools
 from jitalloc.analysis.capacity import min_capacity
 from jitalloc.analysis.explain import Explanation, explain
 from jitalloc.analysis.report import report
@@ -22,6 +22,7 @@ from jitalloc.memory import Arena, Tensor
 from jitalloc.policies.allocator import Allocator
 from jitalloc.policies.model import Policy
 from jitalloc.policies.registry import policy, register_policy
+from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
 from jitalloc.pools.planning import Plan, plan
 from jitalloc.traces import workloads
 from jitalloc.traces.formats import read_trace, stream_trace
@@ -35,9 +36,12 @@ __all__ = [
     "Arena",
     "ArgumentError",
     "BoundsError",
+    "CachePool",
     "Explanation",
     "FileError",
     "JitallocError",
+    "Manager",
+    "MemoryPool",
     "MissingExtra",
     "OutOfMemory",
     "Plan",
@@ -45,7 +49,9 @@ __all__ = [
     "Result",
     "StateError",
     "Stream",
+    "SwapDevice",
     "Tensor",
+    "TensorPool",
     "Trace",
     "TraceError",
     "Tuning",
@@ -56,6 +62,7 @@ __all__ = [
     "min_capacity",
     "plan",
     "policy",
+    "pools",
     "read_trace",
     "record_torch",
     "register_policy",

@@ -164,5 +164,7 @@ def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity
     """
     events = repeatable(trace, "min_capacity")
     with progress("searching capacities", None) as advance:
-        search = Search(events, policy_for(events, policy), lower_bound(events), advance)
+        search = Search(
+            events, policy_for(events, policy, resized=True), lower_bound(events), advance
+        )
         return search.bisect().scan().answer()

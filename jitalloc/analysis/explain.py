@@ -98,7 +98,6 @@ def explain(
 def event_to_explain(result: Result, event: int | None) -> int:
     """The given event; else the failure that ends the recording, the first failure or the peak."""
     setup, last = result._setup, result.events - 1
-    repeatable(setup.trace, "this")
     if event is not None:
         return whole(None, 0, last).parse("event", event)
     recording = setup.trace.origin.recording
@@ -109,13 +108,18 @@ def event_to_explain(result: Result, event: int | None) -> int:
     return fullest_event(setup) if result.events else -1
 
 
-def explain_result(result: Result, event: int | None) -> Explanation:
-    repeatable(result._setup.trace, "explain")
-    device, recording = None, result._setup.trace.origin.recording
+def result_to_explain(result: Result, event: int | None) -> Result:
+    """If the real job failed where this capacity suffices, the reproduction of that failure."""
+    trace = repeatable(result._setup.trace, "explain")
     unexplained = event is None and result.start == "recorded" and not result.failure_count
-    if unexplained and recording and len(recording.failures):
-        # The real job failed where this capacity suffices, so the allocator never had all of it.
-        device, result = result.capacity, simulate(result._setup.trace, result.policy)
+    if unexplained and trace.origin.recording and len(trace.origin.recording.failures):
+        return simulate(trace, result.policy)
+    return result
+
+
+def explain_result(given: Result, event: int | None) -> Explanation:
+    result = result_to_explain(given, event)
+    device = None if result is given else given.capacity
     setup, policy = result._setup, result.policy
     event = event_to_explain(result, event)
     moment = moment_after(setup, event)

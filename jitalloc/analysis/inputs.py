@@ -48,21 +48,28 @@ def as_capacity(capacity: Size | None) -> int | None:
     return None if capacity is None else parse_size(capacity, "capacity")
 
 
-def recorded_policy(trace: Events) -> Policy | None:
+def default_name(trace: Events) -> str:
     recording = trace.origin.recording
-    if recording is None or recording.allocator not in MODELS:
-        return None
-    return Policy(MODELS[recording.allocator], recording.settings)
+    return recording.allocator if recording and recording.allocator in MODELS else DEFAULT
 
 
-def policy_for(trace: Events, policy: PolicyLike | None) -> Policy:
-    """The policy to replay with. The recorded allocator, given no settings, takes the recorded."""
-    if policy is None:
-        return recorded_policy(trace) or named_policy(DEFAULT)
-    chosen, recording = named_policy(policy), trace.origin.recording
+def recorded_capacity(trace: Events) -> int | None:
+    """The most that the recorded allocator could reserve, where the trace tells."""
+    recording, policy = trace.origin.recording, policy_for(trace, None)
+    return policy._model.limit(policy._values, recording.capacity) if recording else None
+
+
+def policy_for(trace: Events, policy: PolicyLike | None, resized: bool = False) -> Policy:
+    """The policy to replay with. The recorded allocator, given no settings, takes the recorded.
+
+    On a device that is `resized`, a recorded `total_memory` follows the capacity instead.
+    """
+    recording = trace.origin.recording
+    chosen = named_policy(default_name(trace) if policy is None else policy)
     is_bare = set(chosen._given) <= set(chosen._model.unrecorded)
     if recording and chosen.name == recording.allocator and is_bare:
-        return Policy(chosen._model, {**recording.settings, **chosen._given})
+        kept = {k: v for k, v in recording.settings.items() if not resized or k != "total_memory"}
+        return Policy(chosen._model, kept | chosen._given)
     return chosen
 
 

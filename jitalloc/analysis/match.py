@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jitalloc.analysis.run import Slice
-from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.engine.ops import OP_ALLOC, OP_RELEASE
 from jitalloc.engine.replay import NOWHERE
 from jitalloc.traces.origin import UNKNOWN, Recording
 from jitalloc.units import format_size
@@ -66,7 +66,10 @@ class Matcher:
         self.allocations += int(compared.sum())
         self.matched += int((compared & same).sum())
         calls = np.searchsorted(recording.system_calls["event"], events, side="right")
-        differs = (compared & ~same) | (piece.record["reserved"] != self._levels[calls])
+        differs = piece.record["reserved"] != self._levels[calls]
+        # What a release gives back from a private pool is recorded with the release that follows.
+        differs &= (chunk.op[rows] != OP_RELEASE) | (chunk["pool"][rows] == 0)
+        differs |= compared & ~same
         if self.first_difference is None and differs.any():
             self.first_difference = piece.first + int(differs.argmax())
 

@@ -16,7 +16,7 @@ from jitalloc.analysis.blockmap import (
     limit_of,
     shortened,
 )
-from jitalloc.analysis.explain import event_to_explain
+from jitalloc.analysis.explain import event_to_explain, result_to_explain
 from jitalloc.analysis.moment import moment_after
 from jitalloc.analysis.result import Result
 from jitalloc.errors import ArgumentError, import_extra
@@ -75,6 +75,7 @@ def plot_timeline(result: Result, ax: Any = None) -> Any:
 def plot_segments(result: Result, event: int | None = None, ax: Any = None) -> Any:
     """Draw the segments after an event, end to end and wrapped into rows. It replays again."""
     _check_axes(ax)
+    result = result_to_explain(result, event)
     event = event_to_explain(result, event)
     moment = moment_after(result._setup, event)
     drawn = block_map(moment, result.policy._model, _CELLS)

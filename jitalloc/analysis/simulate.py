@@ -49,7 +49,9 @@ def simulate(
     if start not in STARTS:
         raise unknown_name("start", start, STARTS)
     events = as_events(trace)
-    setup = Setup(events, policy_for(events, policy), as_capacity(capacity))
+    setup = Setup(
+        events, policy_for(events, policy, resized=capacity is not None), as_capacity(capacity)
+    )
     obstacle = "" if start == "fresh" else _obstacle(setup)
     if start != "fresh" and not obstacle:
         try:
@@ -114,7 +116,7 @@ def replay(setup: Setup, record: bool = False) -> Result:
     if recording and len(recording.failures) and recording.capacity is not None:
         if setup.recorded and capacity is None:
             capacity = recording.capacity
-        elif not setup.recorded and not heap.failure_count and heap.capacity <= recording.capacity:
+        elif not (setup.recorded or heap.failure_count or heap.capacity > recording.capacity):
             notes.append(DAMAGE_DONE)
     points = -(-run.events // heap.stride)
     levels = heap.timeline.reshape(-1, len(_LEVELS))[:points].T.copy()

@@ -54,7 +54,8 @@ def sweep(
     jobs, keys = [], []
     for number, (name, trace) in enumerate(named.items()):
         digest = _digest(trace) if output else name
-        for policy, capacity in itertools.product(_varied(trace, chosen, settings or {}), limits):
+        varied = _varied(trace, chosen, settings or {}, resized=any(limits))
+        for policy, capacity in itertools.product(varied, limits):
             code = "" if isinstance(policy._model, BUILT_IN) else policy._model.loop.digest
             key = hashlib.sha256(repr((digest, policy, code, capacity)).encode()).hexdigest()[:20]
             keys.append((name, policy, capacity, key))
@@ -99,9 +100,9 @@ def _named(traces: Any) -> dict[str, Events]:
 
 
 def _varied(
-    trace: Events, policies: list[PolicyLike], settings: Mapping[str, Iterable[Any]]
+    trace: Events, policies: list[PolicyLike], settings: Mapping[str, Iterable[Any]], resized: bool
 ) -> list[Policy]:
-    bases = [policy_for(trace, policy) for policy in policies]
+    bases = [policy_for(trace, policy, resized) for policy in policies]
     changes = combinations(settings)
     for name in settings:
         if not any(name.removeprefix(base._model.prefix) in base.settings for base in bases):

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 from jitalloc.analysis.bound import lower_bound
 from jitalloc.analysis.capacity import Search
-from jitalloc.analysis.inputs import TraceLike, as_capacity, policy_for, repeatable
+from jitalloc.analysis.inputs import (
+    TraceLike,
+    as_capacity,
+    policy_for,
+    recorded_capacity,
+    repeatable,
+)
 from jitalloc.analysis.progress import counted, progress, threads
 from jitalloc.analysis.simulate import DAMAGE_DONE
 from jitalloc.analysis.tables import Answer, Code, Section, Table
@@ -47,8 +53,8 @@ class Tuning(Answer, Sequence[Candidate]):
     """Candidates, from the least capacity needed to the most. All ran from a fresh start."""
 
     candidates: tuple[Candidate, ...]
-    baseline: Candidate
-    """The settings that the search began with."""
+    baseline: Candidate | None
+    """The settings that the search began with; None if they fail in any capacity."""
     lower_bound: int
     """The peak of live data, which no setting can go below."""
     capacity: int | None
@@ -69,9 +75,10 @@ class Tuning(Answer, Sequence[Candidate]):
         if self.capacity is not None and self.lower_bound > self.capacity:
             short = format_size(self.lower_bound - self.capacity)
             return f"No setting can help. {live}, which is {short} more than the capacity."
-        saving = self.baseline.capacity - best.capacity
         words = f"No setting tried needs less than the present ones: {needed}."
-        if saving:
+        if self.baseline is None:
+            words = f"The present settings fail in any capacity. The best ones need {needed}."
+        elif saving := self.baseline.capacity - best.capacity:
             words = (
                 f"The best settings need {needed} instead of {format_size(self.baseline.capacity)}"
                 f", which saves {format_size(saving)} ({saving / self.baseline.capacity:.1%})."
@@ -88,7 +95,7 @@ class Tuning(Answer, Sequence[Candidate]):
             "line": self[0].line,
             "lower_bound": self.lower_bound,
             "capacity": self.capacity,
-            "baseline": self.baseline.to_dict(),
+            "baseline": self.baseline and self.baseline.to_dict(),
             "candidates": [candidate.to_dict() for candidate in self],
             "notes": list(self.notes),
         }
@@ -127,7 +134,7 @@ def tune(
     which the advice is worded.
     """
     events = repeatable(trace, "tune")
-    base, device = policy_for(events, policy), as_capacity(capacity)
+    base, device = policy_for(events, policy, resized=True), as_capacity(capacity)
     grid = [base.replace(**change) for change in combinations(settings)] if settings else None
     searches: dict[Policy, Search] = {}
     tried: set[Policy] = set()
@@ -151,16 +158,16 @@ def tune(
         def run(function: Any, items: list[Any]) -> list[Any]:
             return list(counted(pool.map(function, items), advance))
 
-        untried = list(dict.fromkeys([base, *(grid or _neighbours(base, base))]))
+        untried = list(dict.fromkeys([base, *(grid or _neighbours(base))]))
         while untried:
             tried.update(untried)
             searches |= {p: s for p, s in zip(untried, run(search, untried), strict=True) if s}
-            if base not in searches:
+            if not searches:
                 raise OutOfMemory(f"{base} fails on this trace whatever the capacity")
-            nearby = () if grid else _neighbours(min(searches, key=rank), base)
+            nearby = () if grid else _neighbours(min(searches, key=rank))
             untried = [policy for policy in dict.fromkeys(nearby) if policy not in tried]
         # Both ends of the comparison get the full search of `min_capacity`.
-        thorough = list(dict.fromkeys([base, min(searches, key=rank)]))
+        thorough = {base, min(searches, key=rank)} & searches.keys()
         run(lambda found: found.bisect().scan(), [searches[p] for p in thorough])
 
     candidates = {
@@ -169,10 +176,16 @@ def tune(
     notes, recording = events.origin.remarks(), events.origin.recording
     if recording and len(recording.failures):
         notes.append("The job may need more than this after the failure, where no recording goes.")
-        device = recording.capacity if device is None else device
-        if recording.capacity is not None and candidates[base].capacity <= recording.capacity:
+        had = recorded_capacity(events)
+        device = had if device is None else device
+        if (
+            had
+            and len(recording.start_blocks)
+            and base in searches
+            and searches[base].capacity <= had
+        ):
             notes.append(DAMAGE_DONE)
-    return Tuning(tuple(candidates.values()), candidates[base], bound, device, tuple(notes))
+    return Tuning(tuple(candidates.values()), candidates.get(base), bound, device, tuple(notes))
 
 
 def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
@@ -187,8 +200,8 @@ def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(settings, values, strict=True)) for values in itertools.product(*lists)]
 
 
-def _neighbours(policy: Policy, base: Policy) -> Iterator[Policy]:
-    for name, values in base._model.candidates(base._values).items():
+def _neighbours(policy: Policy) -> Iterator[Policy]:
+    for name, values in policy._model.candidates(policy._values).items():
         for value in values:
             try:
                 yield policy.replace(**{name: value})

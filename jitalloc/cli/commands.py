@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jitalloc as ja
-from jitalloc.analysis.inputs import Events, policy_for
+from jitalloc.analysis.inputs import Events, default_name, policy_for
 from jitalloc.analysis.tables import Answer, Section, Table
 from jitalloc.policies.pairs import parse_pairs
 from jitalloc.pools.planning.buffers import read_buffers
@@ -43,6 +43,7 @@ def explain(arguments: Namespace) -> Any:
 def min_capacity(arguments: Namespace) -> Any:
     """Find the smallest device on which a trace runs."""
     trace, policy = _inputs(arguments)
+    policy = policy_for(trace, policy, resized=True)
     found, notes = ja.min_capacity(trace, policy), trace.origin.remarks()
     data = {"policy": str(policy), "min_capacity": int(found), "notes": notes}
     return _Reply(data | vars(found), f"{policy}: {found.guarantee}", *notes)
@@ -161,10 +162,10 @@ def _inputs(arguments: Namespace) -> tuple[Events, ja.Policy]:
     _load_plugins(arguments)
     policy = arguments.policy and ja.policy(arguments.policy)  # refuse a bad name before reading
     trace = _trace(arguments, arguments.file)
-    policy = policy or ja.policy(policy_for(trace, None).name)
+    policy = policy or ja.policy(default_name(trace))
     for text in arguments.set:
         policy = ja.policy(policy, text)
-    return trace, policy_for(trace, policy)
+    return trace, policy
 
 
 def _load_plugins(arguments: Namespace) -> None:

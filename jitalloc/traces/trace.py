@@ -135,6 +135,8 @@ def _write(trace: Trace | Stream, path: str | os.PathLike[str]) -> None:
 def _columns_of(table: Any) -> dict[str, Any]:
     if isinstance(table, Mapping):
         return dict(table)
+    if isinstance(table, Chunk):
+        return dict(table._columns)
     from jitalloc.traces.formats.table import columns_of, is_table
 
     if not is_table(table):

@@ -3,10 +3,10 @@
 import os
 import time
 
-from jitalloc.analysis.explain import Explanation
+from jitalloc.analysis.explain import Explanation, result_to_explain
 from jitalloc.analysis.inputs import TraceLike, repeatable
 from jitalloc.analysis.result import Result
-from jitalloc.analysis.run import Run, Setup
+from jitalloc.analysis.run import Run
 from jitalloc.analysis.simulate import simulate
 from jitalloc.analysis.tables import Section
 from jitalloc.analysis.tune import tune
@@ -40,27 +40,24 @@ def report(
         raise ArgumentError(f"{path} is the trace: choose another name for the report")
     with replacing(path) as file:
         result = simulate(repeatable(trace, "report"), policy, capacity, start=start)
-        explanation = result.explain()
-        if explanation.failed and not result.failure_count:
-            # The job runs in this capacity, so it is the recorded failure that was explained.
-            result = simulate(result._setup.trace, result.policy)
-        file.write(page(result, explanation, _settings(result, capacity)).encode())
+        explanation, settings = result.explain(), _settings(result, policy, capacity)
+        file.write(page(result_to_explain(result, None), explanation, settings).encode())
     return explanation
 
 
-def _settings(result: Result, capacity: Size | None) -> list[Section]:
+def _settings(result: Result, policy: PolicyLike | None, capacity: Size | None) -> list[Section]:
     if result.events > _MOST_TUNED or _seconds_to_replay(result) > _SLOWEST_TUNED:
         return [
             f"No settings were tried: hundreds of replays of these {result.events:,} events would "
             "take minutes or more. To search anyway, run jitalloc tune."
         ]
     try:
-        return tune(result._setup.trace, result.policy, capacity)._sections()
+        return tune(result._setup.trace, policy, capacity)._sections()
     except OutOfMemory as error:
         return [f"The settings cannot be ranked: {error}."]
 
 
 def _seconds_to_replay(result: Result) -> float:
     began = time.perf_counter()
-    Run(Setup(result._setup.trace, result.policy, None)).finish()
+    Run(result._setup).finish()
     return time.perf_counter() - began

@@ -1,0 +1,105 @@
+import csv
+import json
+
+import pytest
+
+import jitalloc as ja
+from jitalloc.cli import main
+from jitalloc.policies.registry import MODELS
+from tests.events import MiB, trace_of
+from tests.manual import example_policy
+from tests.processes import python
+
+TORCH = "run.csv --policy torch-caching"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trace_of("a=600 -a b=16 c=600", MiB).write("run.csv")
+    (tmp_path / "bad.csv").write_text("op,id,size\nalloc,7,1\nfree,7,0\nfree,7,0\n")
+    return tmp_path
+
+
+@pytest.fixture
+def answer(capsys):
+    def run(line):
+        assert main(line.split()) == 0
+        assert capsys.readouterr().out.strip()
+        assert main([*line.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_replay_prints_the_results_attributes(answer):
+    printed = answer(f"replay {TORCH} --set max_split_size_mb=128 --capacity 1000MiB")
+    result = ja.simulate("run.csv", "torch-caching max_split_size_mb:128", 1000 * MiB)
+    assert printed["peak_reserved"] == 616 * MiB
+    assert all(hasattr(result, key) for key in printed)
+    assert printed == result.to_dict()
+
+
+def test_each_answer_is_a_command(answer):
+    assert answer(f"explain {TORCH} --capacity 1000MiB")["cause"] == "fragmentation"
+    assert answer(f"min-capacity {TORCH} --stream")["min_capacity"] == 1200 * MiB
+    assert answer(f"tune {TORCH}")["candidates"][0]["capacity"] == 616 * MiB
+    assert len(answer("compare run.csv")["runs"]) == len(MODELS)
+    grid = "--set max_split_size_mb=64 --set max_split_size_mb=999 --capacity 1GiB --capacity 2GiB"
+    runs = answer(f"sweep {TORCH} {grid}")["runs"]
+    assert [run["failure_count"] for run in runs] == [0, 0, 1, 0]
+
+
+def test_report_writes_one_page(answer, folder):
+    assert answer(f"report {TORCH} --capacity 1000MiB -o page.html")["output"] == "page.html"
+    assert "Fragmentation" in (folder / "page.html").read_text()
+
+
+def test_plan_reads_and_writes_minimallocs_csv(answer, folder):
+    (folder / "in.csv").write_text("id,lower,upper,size\nx,0,2,4\ny,1,3,4\nz,2,4,4\n")
+    assert answer("plan in.csv out.csv --capacity 8")["fits"]
+    rows = {row["id"]: row["offset"] for row in csv.DictReader((folder / "out.csv").open())}
+    assert rows["x"] == rows["z"] != rows["y"]
+    assert answer("plan run.csv")["size"] == 616 * MiB
+
+
+def test_convert_keeps_the_result(answer):
+    answer("convert run.csv run.parquet")
+    assert answer("replay run.parquet") == answer("replay run.csv")
+
+
+def test_a_plugin_registers_the_users_policy(folder):
+    (folder / "mine.py").write_text(example_policy())
+    line = "-m jitalloc replay run.csv --plugin mine.py --policy worst-fit --json"
+    assert json.loads(python(*line.split(), cwd=folder).stdout)["policy"] == "worst-fit"
+
+
+def test_the_main_job_runs_on_a_real_snapshot(answer, shared):
+    path = shared / "traces/torch-snapshot/lm-train-midrun.pickle.gz"
+    assert answer(f"replay {path} --policy paddle-buddy")["peak_requested"] == 55_108_591_620
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("replay bad.csv", "bad.csv, line 4: id 7 is freed twice (first on line 3)"),
+        ("replay absent.csv", "absent.csv"),
+        ("replay .", "."),
+        ("replay run.csv --policy torch", "did you mean"),
+        ("replay run.csv --set unit", "key:value"),
+        ("replay run.csv --capacity big", "capacity must be"),
+        ("replay run.csv --plugin absent.py", "not a Python file"),
+        ("replay", "required"),
+        ("repaly run.csv", "invalid choice"),
+        ("convert run.csv", "name the file"),
+        ("convert run.csv run.csv", "is the input"),
+        ("convert run.csv absent/run.csv", "cannot write"),
+        ("compare run.csv --workers 0", "workers must be"),
+    ],
+)
+def test_bad_input_gives_status_2_and_one_line(line, message, capsys):
+    assert main(line.split()) == 2
+    printed = capsys.readouterr()
+    errors = [line for line in printed.err.splitlines() if "compiling" not in line]
+    assert (printed.out, len(errors)) == ("", 1)
+    assert message in errors[0]
