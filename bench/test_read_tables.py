@@ -29,9 +29,13 @@ def written(path, events, streams=1):
     return path
 
 
-def timed(benchmark, path):
-    benchmark.pedantic(ja.read_trace, (path,), rounds=7, warmup_rounds=1)
-    return benchmark.stats["min"]
+def timed(benchmark, path, other):
+    """The least times of reading the file and of `other`, in turns, so that both meet one load."""
+    others = []
+    benchmark.pedantic(
+        lambda: ja.read_trace(path), setup=lambda: others.append(best_of(other, 1)), rounds=12
+    )
+    return benchmark.stats["min"], min(others)
 
 
 def peak_memory(path):
@@ -42,7 +46,7 @@ def peak_memory(path):
 @pytest.mark.parametrize(("kind", "streams"), [("csv", 1), ("csv", 4), ("parquet", 1)])
 def test_a_large_file(kind, streams, benchmark, report, tmp_path):
     path = written(tmp_path / f"run.{kind}", EVENTS, streams)
-    ours, peer = timed(benchmark, path), best_of(lambda: PEERS[kind](path), rounds=7)
+    ours, peer = timed(benchmark, path, lambda: PEERS[kind](path))
     what = f"read {kind} of {EVENTS:,} events" + f" on {streams} streams" * (streams > 1)
     report(what, ours=ours, peer=peer, peer_name=f"PyArrow's {PEERS[kind].__name__}")
 
@@ -51,8 +55,8 @@ def test_a_large_file(kind, streams, benchmark, report, tmp_path):
 def test_ten_times_the_size(kind, benchmark, report, tmp_path):
     small = written(tmp_path / f"small.{kind}", EVENTS // 5)
     large = written(tmp_path / f"large.{kind}", EVENTS * 2)
-    growth = timed(benchmark, large) / best_of(lambda: ja.read_trace(small), rounds=7)
-    report(f"time to read {kind} ten times as large", value=growth, unit="x")
+    long, short = timed(benchmark, large, lambda: ja.read_trace(small))
+    report(f"time to read {kind} ten times as large", value=long / short, unit="x")
     if sys.platform == "linux":
         growth = peak_memory(large) / peak_memory(small)
         report(f"memory to read {kind} ten times as large", value=growth, unit="x")
