@@ -13,7 +13,7 @@ MAX_SIZE = PiB
 
 Size = int | str
 
-_SIZE = re.compile(r"((?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,2})?)\s*(\D*)")
+_SIZE = re.compile(r"((?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,2})?) ?([a-z]*)")
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgtp", start=1)
@@ -46,7 +46,7 @@ def _bytes_in(size: object) -> int | None:
         return int(float(size)) if float(size).is_integer() else None
     if not isinstance(size, str):
         return None
-    text = size.strip().lower().replace("_", "")
+    text = " ".join(size.lower().replace("_", "").split())
     match = _SIZE.fullmatch(text.removeprefix("-"))
     if not match or match[2] not in _UNITS:
         return None

@@ -128,8 +128,9 @@ class Run:
         """Make room for a chunk's slots and lanes, and return its lanes as the heap's rows."""
         heap, new = self.heap, chunk._lanes[len(self._lane_rows) :]
         if chunk._slots > heap.slots or new:
-            heap.slots = max(heap.slots, chunk._slots)
-            heap.make_room(lanes=len(new))
+            more = max(chunk._slots - heap.slots, 0)
+            heap.slots += more
+            heap.make_room(blocks=more + more // 4, lanes=len(new))
             rows = np.array([self.lane_of(*pair) for pair in new], np.uint32)
             self._lane_rows = np.concatenate([self._lane_rows, rows])
         renumbered = self.setup.recorded and chunk._lane is not None

@@ -164,11 +164,16 @@ def touch(heap: Heap, segment: int) -> None:
 
 
 @inlined
+def home(heap: Heap, block: int) -> int:
+    """Touch a free block's segment, and return the pool in which to index it."""
+    touch(heap, heap.segment[block])
+    return pool_of(heap, block)
+
+
+@inlined
 def shelve(heap: Heap, block: int) -> None:
     """Index a free block in the pool of its segment."""
-    segment = heap.segment[block]
-    touch(heap, segment)
-    index(heap, heap.segment_pool[segment], block)
+    index(heap, home(heap, block), block)
 
 
 @inlined
@@ -186,4 +191,4 @@ def take(heap: Heap, pool: int, block: int, size: int, header: int = 0) -> int:
 def put_back(heap: Heap, block: int) -> None:
     """Free a block, merge it with its free buddies and index the result."""
     mark_free(heap, block)
-    shelve(heap, coalesce(heap, block))
+    index(heap, home(heap, block), coalesce(heap, block))  # the pool loads while it merges

@@ -1,14 +1,13 @@
 """Verifies every invariant of a heap. It takes the place of the guards in Paddle's descriptors."""
 
-import struct
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
 
-from jitalloc.engine.heap import BIN_BITS, FREE, HOLE, HUGE, INVALID, NONE, USED, Heap
-from jitalloc.engine.index import BIN_OFFSET, BIN_SHIFT
+from jitalloc.engine.heap import BIN_BITS, FREE, HOLE, HUGE, INVALID, LANDMARK, NONE, USED, Heap
+from jitalloc.engine.landmarks import priority
 from jitalloc.engine.struct import Column
-from jitalloc.engine.treap import priority
 from jitalloc.errors import StateError
 
 
@@ -32,7 +31,7 @@ def _require(condition: object, table: str, row: int, problem: str) -> None:
 
 def _check_links(heap: Heap, t: SimpleNamespace) -> None:
     _require(t.state[NONE] == INVALID and not t.size[NONE], "block", NONE, "is in use")
-    for name in ("left", "right", "lower", "higher", "parent", "segment"):
+    for name in ("left", "right", "previous", "next", "lower", "higher", "parent", "segment"):
         limit = heap.segments if name == "segment" else heap.blocks
         for row in np.flatnonzero(getattr(heap, name)[: heap.blocks] >= limit).tolist():
             _require(False, "block", row, f"has a {name} outside the table")
@@ -88,37 +87,53 @@ def _check_rows(heap: Heap, t: SimpleNamespace, found: set[int]) -> None:
 
 def _check_index(heap: Heap, t: SimpleNamespace) -> None:
     """The index holds each free block and hole once, in order, and nothing else."""
-    bins = np.flatnonzero(heap.root)
+    bins = np.flatnonzero(heap.first)
     for bits, expected in ((heap.bin_bits, bins), (heap.word_bits, np.unique(bins >> 6))):
         marked = np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little"))
         for row in np.setxor1d(marked, expected).tolist():
             _require(False, "bitmap", row >> 6, "disagrees with the bins")
     indexed: set[int] = set()
-    for bin in bins.tolist():
-        root, pool = int(heap.root[bin]), bin >> BIN_BITS
-        _require(root < heap.blocks, "bin", bin, "has a root outside the table")
-        keys = t.rank if heap.ranked[pool] else t.size
-        blocks = _in_order(t, root, indexed)
-        for before, block in zip([blocks[0], *blocks], blocks, strict=False):
-            ordered = (keys[before], t.tie[before]) <= (keys[block], t.tie[block])
-            _require(ordered, "block", block, f"is out of order after row {before}")
-            fits = heap.ranked[pool] or bin % (1 << BIN_BITS) == _size_class(t.size[block])
-            _require(fits and t.bin[block] == bin, "block", block, "is in the wrong bin")
-            own = t.state[block] == HOLE or t.segment_pool[t.segment[block]] == pool
-            _require(own, "block", block, "is in another pool than its segment")
+    for bin in np.union1d(bins, np.flatnonzero(heap.root)).tolist():
+        blocks = _check_list(heap, t, bin, indexed)
+        marked_rows = [block for block in blocks if t.bin[block] & LANDMARK]
+        _require(heap.root[bin] < heap.blocks, "bin", bin, "has a root outside the table")
+        in_tree = _in_order(t, int(heap.root[bin]))
+        for listed, found in itertools.zip_longest(marked_rows, in_tree):
+            _require(listed == found, "block", listed or found, "is a misplaced landmark")
     for block in range(1, heap.blocks):
         if t.state[block] in (FREE, HOLE):
             _require(block in indexed, "block", block, "is free but not in the index")
         else:
-            links = t.bin[block] or t.lower[block] or t.higher[block] or t.parent[block]
-            _require(not links, "block", block, "is in the index but not free")
+            _require(not t.bin[block], "block", block, "is in the index but not free")
+
+
+def _check_list(heap: Heap, t: SimpleNamespace, bin: int, indexed: set[int]) -> list[int]:
+    pool, blocks = bin >> BIN_BITS, []
+    keys = t.rank if heap.ranked[pool] else t.size
+    before, block = NONE, int(heap.first[bin])
+    _require(block < heap.blocks, "bin", bin, "has a first block outside the table")
+    while block != NONE:
+        follows = block not in indexed and t.previous[block] == before
+        _require(follows, "block", block, f"does not follow row {before} in its bin")
+        ordered = (keys[before], t.tie[before]) <= (keys[block], t.tie[block])
+        _require(ordered or before == NONE, "block", block, f"is out of order after row {before}")
+        fits = heap.ranked[pool] or bin % (1 << BIN_BITS) == _size_class(t.size[block])
+        _require(fits and t.bin[block] & ~LANDMARK == bin, "block", block, "is in the wrong bin")
+        own = t.state[block] == HOLE or t.segment_pool[t.segment[block]] == pool
+        _require(own, "block", block, "is in another pool than its segment")
+        indexed.add(block)
+        blocks.append(block)
+        before, block = block, t.next[block]
+    return blocks
 
 
 def _size_class(size: int) -> int:
-    return (struct.unpack("q", struct.pack("d", size))[0] >> BIN_SHIFT) - BIN_OFFSET
+    power = size.bit_length() - 1
+    return 64 * power + 64 * size // 2**power
 
 
-def _in_order(t: SimpleNamespace, root: int, seen: set[int]) -> list[int]:
+def _in_order(t: SimpleNamespace, root: int) -> list[int]:
+    seen: set[int] = set()
     blocks: list[int] = []
     path: list[int] = []
     parent, block = NONE, root

@@ -4,6 +4,8 @@ Kernels cannot allocate. When a table runs low they pause the replay after the p
 and Python calls `make_room`. The margins below are what one event may still use.
 """
 
+import itertools
+
 import numpy as np
 from numpy import int64, uint8, uint32
 
@@ -21,6 +23,9 @@ STATE_NAMES = ("free", "used", "huge", "invalid", "hole")
 BIN_BITS = 12
 """Each pool has 2**BIN_BITS bins of free blocks: 64 for each power of two."""
 
+LANDMARK = 1 << 31
+"""Set in the `bin` column for a block that is in its bin's tree too."""
+
 NO_LIMIT = 1 << 60
 SEGMENT_ALIGNMENT = 2 * MiB
 ADDRESS_LIMIT = 1 << 62
@@ -28,6 +33,7 @@ MAX_FAILURES = 100_000
 TIMELINE_POINTS = 4096
 SPARE_ROWS = 256
 _MAX_ROWS = 1 << 32
+_PAGE, _LINE = 4096, 64
 
 
 class Heap(Struct):
@@ -42,7 +48,9 @@ class Heap(Struct):
     left = Column("block", uint32)
     right = Column("block", uint32)  # also links the recycled rows
     bin = Column("block", uint32)  # where the index files it; 0 if it is not in the index
-    lower = Column("block", uint32)
+    previous = Column("block", uint32)  # in the bin's list
+    next = Column("block", uint32)
+    lower = Column("block", uint32)  # in the bin's tree, if it is a landmark
     higher = Column("block", uint32)
     parent = Column("block", uint32)
     rank = Column("block", int64)  # orders the blocks of a ranked pool
@@ -63,8 +71,9 @@ class Heap(Struct):
     touched = Column("segment", uint32)  # a list of the segments that may have memory to give back
     spare_segments = Column("segment", uint32)  # a list of recycled rows
 
-    # The free-block index: a tree for each bin, under a two-level bitmap for each pool.
-    root = Column("bin", uint32)
+    # The free-block index: a list for each bin, under a two-level bitmap for each pool.
+    first = Column("bin", uint32)
+    root = Column("bin", uint32)  # of the tree of its landmarks
     bin_bits = Column("word", int64)
     word_bits = Column("pool", int64)
     ranked = Column("pool", uint8)
@@ -118,6 +127,7 @@ class Heap(Struct):
     event = Counter()
     end = Counter()
     stop = Counter()  # where the inner loop ends; pausing lowers it
+    prefetch_until = Counter()
     lane_mask = Counter()  # 0 if the chunk has no lane column, else all ones
     paused = Counter()
     started = Counter()
@@ -181,20 +191,20 @@ class Heap(Struct):
 
     def _grow(self, table: str, rows: int) -> int:
         names = _COLUMNS[table]
-        have = len(getattr(self, names[-1]))
+        have = len(getattr(self, names[0]))
         if rows <= have:
             return have
         if rows > _MAX_ROWS:
             raise StateError(f"the {table} table is at its limit of {_MAX_ROWS:,} rows")
         rows = min(max(rows, 2 * have), _MAX_ROWS)
-        for name in names:
-            old = getattr(self, name)
-            if name == "tie" and not self.own_ties:
-                self.tie = self.address
-            elif len(old) < rows:
-                new = _zeros(rows, old.dtype, self.fields[name].word)
-                new[: len(old)] = old
-                setattr(self, name, new)
+        own = [name for name in names if name != "tie" or self.own_ties]
+        olds = [getattr(self, name) for name in own]
+        news = _zeros(rows, [old.dtype for old in olds])
+        for name, old, new in zip(own, olds, news, strict=True):
+            new[: len(old)] = old
+            setattr(self, name, new)
+        if not self.own_ties:
+            self.tie = self.address
         return rows
 
     def _renumber(self) -> None:
@@ -238,10 +248,14 @@ class Heap(Struct):
         return requested, allocated, max(reserved, self.reserved)
 
 
-def _zeros(rows: int, dtype: np.dtype, stagger: int) -> np.ndarray:
-    """Large arrays all start alike within a page, so one row's cells would share a cache set."""
-    skip = stagger % 64 * 64 // dtype.itemsize
-    return np.zeros(rows + skip, dtype)[skip:]
+def _zeros(rows: int, dtypes: list[np.dtype]) -> list[np.ndarray]:
+    """Columns cut from one array, which NumPy backs with huge pages sooner than it would each.
+
+    They start at different places in a page, or one row's cells would share a cache set.
+    """
+    spans = [-(-rows * dtype.itemsize // _PAGE) * _PAGE + 3 * _LINE for dtype in dtypes]
+    buffer, starts = np.zeros(sum(spans), uint8), itertools.accumulate(spans, initial=0)
+    return [np.ndarray(rows, dtype, buffer, at) for dtype, at in zip(dtypes, starts, strict=False)]
 
 
 _COLUMNS: dict[str, list[str]] = {}

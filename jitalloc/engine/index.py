@@ -1,35 +1,51 @@
 """The exact best-fit index of free blocks, for any number of pools.
 
 A pool files its blocks in bins by size, 64 for each power of two. Two levels of bitmap find the
-next bin that holds any, and a tree orders each bin by size and then by `tie`. Every operation is
-O(log n) in the blocks of one bin, and O(1) for the usual bin of one block.
+next bin that holds any, and each bin is a list in order of size and then of `tie`. Best fit works
+near the front of a list, in O(1); a walk that goes on for long turns to `landmarks`.
 """
 
 from typing import Any
 
-from jitalloc.engine import treap
-from jitalloc.engine.heap import BIN_BITS, NONE, Heap
-from jitalloc.engine.jit import float_bits, highest_bit, inlined, kernel, lowest_bit
+from jitalloc.engine import landmarks
+from jitalloc.engine.heap import BIN_BITS, LANDMARK, NONE, Heap
+from jitalloc.engine.jit import highest_bit, inlined, kernel, lowest_bit, rarely
 
-BIN_SHIFT = 46
-BIN_OFFSET = 1022 << 6  # leaves the bins below 64 empty, so that bin 0 can mean "not indexed"
+_SHORT_WALK = 16
+_LAST = (1 << 63) - 1
 
 
 @inlined
 def bin_of(pool: int, size: int) -> int:
-    """A double's exponent and its next six bits number the bins."""
-    return (pool << BIN_BITS) + (float_bits(size) >> BIN_SHIFT) - BIN_OFFSET
+    """A size's highest bit and the next six number the bins from 64, so 0 means "not indexed"."""
+    top = highest_bit(size)
+    return (pool << BIN_BITS) + (top << 6) + (size << 6 >> top)
+
+
+@inlined
+def _join(heap: Heap, bin: int, previous: int, following: int) -> None:
+    heap.next[previous], heap.previous[following] = following, previous
+    if previous == NONE:
+        heap.first[bin] = following
 
 
 @inlined
 def _file(heap: Heap, bin: int, block: int, keys: Any) -> None:
     heap.bin[block] = bin
-    if heap.root[bin] == NONE:
-        heap.root[bin] = block
+    if heap.first[bin] == NONE:
+        heap.previous[block] = heap.next[block] = NONE
+        heap.first[bin] = block
         heap.bin_bits[bin >> 6] |= 1 << (bin & 63)
         heap.word_bits[bin >> BIN_BITS] |= 1 << ((bin >> 6) & 63)
-    else:
-        treap.link(heap, bin, block, keys)
+        return
+    key, tie = keys[block], heap.tie[block]
+    previous, following, steps = NONE, heap.first[bin], _SHORT_WALK
+    while following != NONE and not landmarks.precedes(heap, keys, key, tie, following):
+        steps -= 1
+        previous = landmarks.seek(heap, bin, keys, key, tie) if rarely(steps == 0) else following
+        following = heap.next[previous]
+    _join(heap, bin, previous, block)
+    heap.next[block], heap.previous[following] = following, block
 
 
 @inlined
@@ -52,15 +68,18 @@ def index_ranked(heap: Heap, pool: int, block: int, size: int, rank: int) -> Non
 @inlined
 def unindex(heap: Heap, block: int) -> None:
     """Take a block out of the index."""
-    bin = heap.bin[block]
+    bin, previous, following = heap.bin[block], heap.previous[block], heap.next[block]
+    if rarely(bin & LANDMARK != 0):
+        bin ^= LANDMARK
+        landmarks.unmark(heap, bin, block)
     heap.bin[block] = 0
-    if heap.lower[block] | heap.higher[block] | heap.parent[block] == NONE:
-        heap.root[bin] = NONE
-        word = heap.bin_bits[bin >> 6] ^ (1 << (bin & 63))
-        heap.bin_bits[bin >> 6] = word
-        heap.word_bits[bin >> BIN_BITS] ^= (word == 0) << ((bin >> 6) & 63)
-    else:
-        treap.unlink(heap, bin, block)
+    if previous | following != NONE:
+        _join(heap, bin, previous, following)
+        return
+    heap.first[bin] = NONE
+    word = heap.bin_bits[bin >> 6] ^ (1 << (bin & 63))
+    heap.bin_bits[bin >> 6] = word
+    heap.word_bits[bin >> BIN_BITS] ^= (word == 0) << ((bin >> 6) & 63)
 
 
 @inlined
@@ -74,15 +93,22 @@ def _first_above(heap: Heap, bin: int) -> int:
             return NONE
         at = (at & -64) + lowest_bit(words)
         word = heap.bin_bits[at]
-    return treap.lowest(heap, heap.root[(at << 6) + lowest_bit(word)])
+    return heap.first[(at << 6) + lowest_bit(word)]
 
 
 @inlined
 def best_fit(heap: Heap, pool: int, size: int) -> int:
     """The pool's least block, by size and then `tie`, of at least `size` > 0 bytes, or NONE."""
     bin = bin_of(pool, size)
-    block = treap.first_of_size(heap, heap.root[bin], size)
-    return block if block != NONE else _first_above(heap, bin)
+    block, steps = heap.first[bin], _SHORT_WALK
+    while block != NONE:
+        if heap.size[block] >= size:
+            return block
+        steps -= 1
+        if rarely(steps == 0):
+            block = landmarks.seek(heap, bin, heap.size, size - 1, _LAST)
+        block = heap.next[block]
+    return _first_above(heap, bin)
 
 
 @kernel
@@ -94,17 +120,13 @@ def first_from(heap: Heap, pool: int, size: int) -> int:
 @kernel
 def next_fit(heap: Heap, block: int) -> int:
     """The block that follows an indexed one in its pool's order, or NONE."""
-    following = treap.successor(heap, block)
-    return following if following != NONE else _first_above(heap, heap.bin[block])
+    return heap.next[block] or _first_above(heap, heap.bin[block] & ~LANDMARK)
 
 
 @kernel
 def largest(heap: Heap, pool: int) -> int:
-    """The last block in a pool's order, or NONE."""
+    """The last block, by size and then `tie`, of a pool that is not ranked; or NONE."""
     if heap.word_bits[pool] == 0:
         return NONE
     at = (pool << (BIN_BITS - 6)) + highest_bit(heap.word_bits[pool])
-    block = heap.root[(at << 6) + highest_bit(heap.bin_bits[at])]
-    while heap.higher[block] != NONE:
-        block = heap.higher[block]
-    return block
+    return landmarks.seek(heap, (at << 6) + highest_bit(heap.bin_bits[at]), heap.size, _LAST, _LAST)

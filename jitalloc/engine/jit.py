@@ -167,12 +167,6 @@ def highest_bit(context: Any, builder: Any, word: Any) -> Any:
     return builder.xor(builder.ctlz(word, ir.Constant(ir.IntType(1), 1)), _I64(63))
 
 
-@_instruction(types.int64)
-def float_bits(context: Any, builder: Any, number: Any) -> Any:
-    """The bits of a number as a double, which order positive numbers as they are ordered."""
-    return builder.bitcast(builder.sitofp(number, ir.DoubleType()), _I64)
-
-
 @_instruction(types.boolean, returns=types.boolean)
 def rarely(context: Any, builder: Any, condition: Any) -> Any:
     """The condition, with a hint to lay the code out for its being false."""

@@ -8,14 +8,17 @@ import numpy as np
 
 from jitalloc.engine.blocks import data_offset, pause
 from jitalloc.engine.heap import HEAP, MAX_FAILURES, NONE, TIMELINE_POINTS, Heap
-from jitalloc.engine.jit import Entry, entry, kernel, out_of_line, rarely
+from jitalloc.engine.jit import Entry, entry, inlined, kernel, out_of_line, rarely
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
-from jitalloc.engine.struct import pointer_as
+from jitalloc.engine.struct import pointer_as, prefetch
 
 RECORD = ("segment", "offset", "block", "reserved", "address", "requested", "allocated")
 """What `heap.record` gets for each event. The first three and `address` describe an allocation."""
 NOWHERE = -1
 
+_AHEAD = 4
+_CACHED_BLOCKS = 1 << 14
+"""A heap of more blocks outgrows the cache, so the loop prefetches, `_AHEAD` events a step."""
 _WIDTH = len(RECORD)
 
 # `loop_for` replaces these with a policy's own.
@@ -57,9 +60,12 @@ def _replay(pointer: int) -> int:
         heap.stop = (
             event + 1 if heap.recording else min(heap.end, heap.point_end - heap.first_event)
         )
+        heap.prefetch_until = heap.end - 3 * _AHEAD if heap.blocks > _CACHED_BLOCKS else 0
         requested = high_requested = heap.requested
         allocated = high_allocated = heap.allocated
         while event < heap.stop:
+            if rarely(event < heap.prefetch_until):
+                _look_ahead(heap, event)
             op, slot = heap.event_op[event], heap.event_slot[event]
             if op == OP_FREE:
                 block = heap.block_of[slot]
@@ -95,6 +101,31 @@ def _replay(pointer: int) -> int:
         if heap.paused:
             break
     return event
+
+
+@inlined
+def _look_ahead(heap: Heap, event: int) -> None:
+    """Fetch what later frees will read, one link of the chain at a time."""
+    prefetch(heap.block_of, heap.event_slot[event + 3 * _AHEAD])
+    if heap.event_op[event + 2 * _AHEAD] == OP_FREE:
+        block = heap.block_of[heap.event_slot[event + 2 * _AHEAD]]
+        prefetch(heap.left, block)
+        prefetch(heap.right, block)
+        prefetch(heap.state, block)
+        prefetch(heap.size, block)
+        prefetch(heap.request, block)
+        prefetch(heap.segment, block)
+        prefetch(heap.address, block)
+        prefetch(heap.bin, block)
+        prefetch(heap.previous, block)
+        prefetch(heap.next, block)
+    if heap.event_op[event + _AHEAD] == OP_FREE:
+        block = heap.block_of[heap.event_slot[event + _AHEAD]]
+        prefetch(heap.state, heap.left[block])
+        prefetch(heap.state, heap.right[block])
+        prefetch(heap.left, heap.right[block])
+        prefetch(heap.segment_pool, heap.segment[block])
+        prefetch(heap.segment_touched, heap.segment[block])
 
 
 @kernel

@@ -1,10 +1,12 @@
 import random
 
+import numpy as np
 import pytest
 from numba import njit
 
+import jitalloc as ja
 from jitalloc import kit
-from jitalloc.engine.heap import NONE, Heap
+from jitalloc.engine.heap import LANDMARK, NONE, Heap
 
 add = njit(lambda heap, pool, size: kit.get_segment(heap, pool, size))
 remove = njit(lambda heap, block: kit.unindex(heap, block))
@@ -36,11 +38,26 @@ def test_searches_agree_with_a_sorted_list(sizes):
             assert fitting[0] == NONE or next_fit(heap, fitting[0]) == fitting[1]
 
 
-def test_equal_blocks_in_address_order_make_a_shallow_tree():
+def test_a_long_bin_gets_a_shallow_tree_of_landmarks():
     heap = Heap()
     heap.make_room(blocks=20_000, segments=20_000)
-    nodes = heap.parent[[add(heap, 0, 4096) for _ in range(20_000)]]
-    depth = 0
-    while nodes.any():
-        nodes, depth = heap.parent[nodes[nodes != NONE]], depth + 1
-    assert 14 <= depth < 50
+    blocks = np.array([add(heap, 0, 4096) for _ in range(20_000)])
+    marked = np.flatnonzero(heap.bin[blocks] & LANDMARK)
+    assert np.diff([0, *marked, len(blocks)]).max() <= 16
+    nodes, depth = blocks[marked], 0
+    while len(nodes):
+        nodes, depth = heap.parent[nodes][heap.parent[nodes] != NONE], depth + 1
+    assert 11 <= depth < 40
+
+
+def test_landmarks_stay_in_order_through_churn():
+    allocator, rng = ja.Allocator("paddle-auto-growth alignment:1"), random.Random(0)
+    live = [allocator.allocate(4096 + rng.randrange(40)) for _ in range(2000)]
+    for step in range(4000):
+        if len(live) > 500 + step // 4:
+            allocator.free(live.pop(rng.randrange(len(live))))
+        else:
+            live.append(allocator.allocate(4096 + rng.randrange(40)))
+        if step % 200 == 0:
+            allocator.check()
+    assert (allocator._heap.bin & LANDMARK != 0).sum() > 20

@@ -2,6 +2,7 @@
 
 from jitalloc.engine.blocks import (
     coalesce,
+    home,
     mark_free,
     pool_of,
     round_up,
@@ -64,12 +65,12 @@ def free(heap: Heap, settings: Settings, block: int) -> None:
     mark_free(heap, block)
     if rarely(settings.counting != 0):
         stats.count_free(heap, settings, block)
-    merged = coalesce(heap, block)
+    pool, merged = home(heap, block), coalesce(heap, block)
     if rarely(settings.serial | settings.collects != 0):
         heap.segment_stamp[heap.segment[merged]] = settings.clock
         if settings.serial:
             heap.tie[merged] = heap.tie[block]
-    shelve(heap, merged)
+    index(heap, pool, merged)
 
 
 @kernel
