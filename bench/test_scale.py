@@ -1,0 +1,60 @@
+"""Long streams, parallel sweeps and the cost of a search."""
+
+import pytest
+
+import jitalloc as ja
+from bench import real
+from bench.timing import best_of
+from tests.processes import python
+
+STREAM = """
+import sys, time, pathlib, jitalloc as ja
+def cost(events):
+    began = time.perf_counter()
+    assert ja.simulate(ja.workloads.training(events), "torch-caching").events == events
+    return (time.perf_counter() - began) / events
+cost(10**6)
+short = sorted(cost(10**7) for _ in range(5))[2]
+long = cost(10**9)
+status = pathlib.Path("/proc/self/status").read_text()
+print(short, long, status.split("VmHWM:")[1].split()[0])
+"""
+
+
+def test_a_billion_events(benchmark, report):
+    done = benchmark.pedantic(python, ("-c", STREAM), rounds=1)
+    short, long, kib = map(float, done.stdout.split())
+    report("a billion events, peak resident memory", value=kib / 1024, unit="MiB")
+    report("a billion events, generated and replayed", value=long * 1e9, unit="s")
+    report("their cost an event", value=long / short, unit="times that of ten million")
+
+
+def test_a_sweep_on_two_threads(benchmark, report):
+    trace = ja.workloads.training(2_000_000).load()
+
+    def sweep(workers):
+        settings = {"max_split_size_mb": [None, 64, 128, 256], "roundup_power2_divisions": [0, 4]}
+        return ja.sweep(trace, "torch-caching", [None, "80GiB"], settings=settings, workers=workers)
+
+    table = benchmark.pedantic(sweep, (2,), rounds=7, warmup_rounds=1)
+    peer = best_of(lambda: sweep(1), 7)
+    report("a sweep on two threads", ours=benchmark.stats["min"], peer=peer, peer_name="one thread")
+    assert table["error"].null_count == 16
+
+
+@pytest.mark.parametrize("workload", ["training", "steady"])
+def test_tune_against_the_real_allocator(benchmark, report, tmp_path, workload):
+    if not real.is_installed("torch-caching"):
+        pytest.skip(real.MISSING)
+    trace = getattr(ja.workloads, workload)(1_000_000).load()
+    trace.write(tmp_path / "events.csv")
+    tuning = benchmark.pedantic(ja.tune, (trace, "torch-caching"), rounds=2, warmup_rounds=1)
+    policy = ja.policy("torch-caching")
+    peer = min(real.seconds_an_event(policy, tmp_path / "events.csv") for _ in range(3)) * len(
+        trace
+    )
+    report(
+        f"tune on a million events of {workload}, {len(tuning)} candidates",
+        value=benchmark.stats["min"] / peer,
+        unit="replays by the real allocator",
+    )

@@ -1,0 +1,36 @@
+"""Draws the README's chart from the figures that bench/test_replay.py writes."""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+COLOURS = {"training": "#1f6fb2", "steady": "#5ba3d9", "ties": "#e3a23b", "crowded": "#8a8f98"}
+
+
+def main(figures: str, chart: str) -> None:
+    rows = [json.loads(line) for line in Path(figures).read_text().splitlines()]
+    speed = {(row["policy"], row["workload"]): row["peer"] / row["ours"] for row in rows}
+    policies = list(dict.fromkeys(row["policy"] for row in rows))
+    if not rows or len(speed) < len(policies) * len(COLOURS):
+        print("The chart is left as it is, since this run did not measure all of it.")
+        return
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
+    figure = Figure(figsize=(6.4, 2.3), layout="constrained")
+    ax = figure.subplots()
+    for column, (workload, colour) in enumerate(COLOURS.items()):
+        places = [at + (column - 1.5) * 0.21 for at in range(len(policies))]
+        heights = [speed[policy, workload] for policy in policies]
+        ax.bar_label(ax.bar(places, heights, 0.19, color=colour, label=workload), fmt="%.1f")
+    ax.set_xticks(range(len(policies)), policies)
+    ax.set_yticks([])
+    ax.set_title("Times the speed of the real allocator", loc="left")
+    ax.spines[["left", "right", "top"]].set_visible(False)
+    ax.legend(ncols=2, frameon=False, loc="upper left")
+    figure.savefig(chart, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,49 @@
+"""The project works when installed away from its checkout."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.conftest import ROOT, absent
+from tests.processes import python
+
+EXAMPLE = ROOT / "examples" / "distilgpt2-adam.json.gz"
+PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
+
+
+def wheel(folder):
+    python(*PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    if not shutil.which("git"):
+        absent("git is not installed")
+    shutil.copytree(ROOT / "jitalloc", folder / "jitalloc", ignore=shutil.ignore_patterns("__py*"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    for command in ("init", "add .", "-c user.name=test -c user.email= commit -m copy"):
+        subprocess.run(["git", *command.split()], cwd=folder, check=True, capture_output=True)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_runs_the_main_job_where_it_cannot_write(source, tmp_path):
+    site = tmp_path / "site"
+    options = ("--no-deps", "--no-build-isolation", "--no-compile", "--target", site)
+    python(*PIP, "install", *options, source(tmp_path / "source"))
+    for package in site.glob("jitalloc/**/__init__.py"):
+        (package.parent / "__pycache__").touch()  # unlike a mode, this stops root too
+
+    def run(*arguments):
+        variables = {"PYTHONPATH": site, "XDG_CACHE_HOME": tmp_path / "cache"}
+        return python(*arguments, cwd=tmp_path, **variables)
+
+    assert run("-c", "import jitalloc; print(jitalloc.__file__)").stdout.startswith(str(site))
+    for _ in range(2):
+        done = run(site / "bin" / "jitalloc", "replay", EXAMPLE, "--json")
+        assert json.loads(done.stdout)["peak_reserved"] == 4 * 500 * 2**20
+    assert "compiling" not in done.stderr
+    assert (site / "jitalloc" / "analysis" / "report" / "page.html").is_file()
