@@ -1,6 +1,7 @@
 """The planners beside omnimalloc's, on the same problems, time and cores."""
 
 import _thread
+import signal
 import threading
 import time
 
@@ -110,6 +111,7 @@ def test_search_keeps_to_its_time_limit(benchmark, report, count):
 def test_search_stops_on_ctrl_c(report, count):
     buffers = scattered(0, count, longest=count // 5, largest=1 << 20)
     plan([0], [1], [1], time_limit=SECONDS)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     pressed = time.perf_counter() + SECONDS
     threading.Timer(SECONDS, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):

@@ -109,11 +109,15 @@ def event_to_explain(result: Result, event: int | None) -> int:
 
 
 def result_to_explain(result: Result, event: int | None) -> Result:
-    """If the real job failed where this capacity suffices, the reproduction of that failure."""
+    """If the real job failed and this replay did not, one in the memory that the job had."""
     trace = repeatable(result._setup.trace, "explain")
-    unexplained = event is None and result.start == "recorded" and not result.failure_count
-    if unexplained and trace.origin.recording and len(trace.origin.recording.failures):
+    recording = trace.origin.recording
+    if event is not None or result.failure_count or not (recording and len(recording.failures)):
+        return result
+    if result.start == "recorded":
         return simulate(trace, result.policy)
+    if result.match and result.capacity is None and recording.capacity is not None:
+        return simulate(trace, result.policy, recording.capacity, start="fresh")
     return result
 
 

@@ -50,20 +50,17 @@ def moment_after(setup: Setup, event: int) -> Moment:
     per_lane = heap.pools_per_lane
     blocks = heap.block_table() | {"event": born, "id": ids, "stack": stack, "pool": pool}
     blocks["lane"] = pool // per_lane if per_lane else np.zeros_like(pool)
-    # A failure or a peak is seen during its event; a block let go just after it was still held.
-    blocks["pending"] = (let_go != UNKNOWN) & (let_go <= max(event, _start_length(setup, event)))
+    # A block let go just after this event was still held during it. The first events only spell
+    # out a state, though, and a block that is pending in that state is let go after the last.
+    recording = setup.trace.origin.recording
+    now = max(event, len(recording.start_blocks) if recording else 0)
+    blocks["pending"] = (let_go != UNKNOWN) & (let_go <= now)
     if last is None:
         return Moment(heap, rows, blocks, 0, 0, False)
     at = last.rows.stop - 1
     request = int(last.chunk.size[at])
     lane = run.lane_of(int(last.chunk.stream[at]), int(last.chunk["pool"][at])) if per_lane else 0
     return Moment(heap, rows, blocks, request, lane, request > 0 and event not in born)
-
-
-def _start_length(setup: Setup, event: int) -> int:
-    """The number of first events if `event` is the last of them, and so the start itself."""
-    recording = setup.trace.origin.recording
-    return event + 1 if recording and len(recording.start_blocks) == event + 1 else 0
 
 
 def _note_owners(owners: np.ndarray, piece: Slice) -> None:

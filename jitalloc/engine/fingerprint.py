@@ -27,7 +27,7 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(function: FunctionType) -> Fingerprint:
     """Digest the code, source files and constants that `function` can reach."""
-    digest = hashlib.sha256(_engine_sources())
+    digest = hashlib.sha256(engine_digest().encode())
     seen: dict[int, object] = {}
     files: set[str] = set()
     on_disk = True
@@ -60,9 +60,10 @@ def fingerprint(function: FunctionType) -> Fingerprint:
 
 
 @functools.cache
-def _engine_sources() -> bytes:
+def engine_digest() -> str:
     """The engine's types and intrinsics shape all code without being named in it."""
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:16]
 
 
 def _from_library(module: str | None) -> bool:

@@ -32,6 +32,12 @@ def inlined(function: Function) -> Function:
     return register_jitable(**_OPTIONS, forceinline=True)(function)
 
 
+def recompiled(dispatcher: Any) -> Any:
+    """A user's `@njit` function afresh, so that it brings no code compiled or cached earlier."""
+    options = {**dispatcher.targetoptions, "forceinline": True, "no_cfunc_wrapper": True}
+    return numba.jit(locals=dispatcher.locals, **options)(dispatcher.py_func)
+
+
 class Entry:
     """A compiled function that Python calls. It is compiled on first use and cached on disk."""
 

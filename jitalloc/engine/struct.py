@@ -26,6 +26,8 @@ from numba.extending import (
     unbox,
 )
 
+from jitalloc.engine.fingerprint import engine_digest
+
 _I64 = ir.IntType(64)
 
 
@@ -83,7 +85,8 @@ class Struct:
 class StructType(types.Type):
     def __init__(self, struct: type[Struct], name: str = "") -> None:
         self.struct = struct
-        super().__init__(name or struct.__name__)
+        # Code that a user has cached against another layout must not be taken for this one's.
+        super().__init__(f"{name or struct.__name__}_{engine_digest()}")
 
 
 class ColumnType(types.Type):

@@ -8,6 +8,7 @@ from typing import Any
 from numba.extending import is_jitted
 
 from jitalloc.engine.heap import Heap
+from jitalloc.engine.jit import recompiled
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies import settings as kinds
 from jitalloc.policies.bfc import Bfc
@@ -121,6 +122,6 @@ def register_policy(
             continue
         if not is_jitted(function) or len(inspect.signature(function).parameters) != count:
             raise ArgumentError(f"{role} must be an @njit function of {count} arguments")
-        setattr(model, role, function)
+        setattr(model, role, recompiled(function))
     Policy(model, {})  # checks the defaults
     MODELS[name] = model

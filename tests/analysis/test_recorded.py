@@ -124,3 +124,10 @@ def test_a_recorded_total_memory_follows_a_capacity_that_is_given_or_searched(sh
     assert ja.simulate(trace).failures
     assert not ja.simulate(trace, capacity=ja.min_capacity(trace)).failures
     assert ja.tune(trace).capacity == 256 * MiB
+
+
+def test_a_fresh_start_is_explained_in_the_memory_that_the_job_had():
+    events = trace_of("a=600 b=600", MiB)
+    trace = ja.read_trace(snapshot_of(events, "torch-caching", rising, 1000 * MiB))
+    explanation = ja.explain(trace, start="fresh")
+    assert (explanation.failed, explanation.cause) == (True, "live data")

@@ -46,6 +46,7 @@ def test_edits_take_effect_despite_the_cache_and_deleting_it_harms_nothing(tmp_p
         return int(done.stdout), "compiling" in done.stderr
 
     policy = example_policy().replace("(request, ", "(request + limits.EXTRA, ")
+    policy = policy.replace("@njit", "@njit(cache=True)")
     (tmp_path / "mine.py").write_text("import limits\n" + policy)
     (tmp_path / "limits.py").write_text("EXTRA = 0")
     assert [run(), run()] == [(256, True), (256, False)]
