@@ -1,5 +1,6 @@
 """Swap against plain file reads and writes, and the example at its full size."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -77,6 +78,7 @@ def test_swap_in_to_new_memory(plain, tmp_path, report):
     def peer():
         plain.seek(0)
         arrays = []
+        ctypes.CDLL(None).malloc_trim(0)  # else it gets pages that earlier benchmarks touched
         return timed(lambda: arrays.extend(np.fromfile(plain, "u1", SIZE) for _ in range(COUNT)))
 
     swapped, read = in_turns(ours, peer)
