@@ -204,9 +204,14 @@ class Arena:
         if self.closed:
             return f"<Arena {self.policy}: closed>"
         with LOCK:
-            self._core.collect()
+            self._collect()
             held = format_size(self._core.heap.allocated), format_size(self._core.heap.reserved)
         return f"<Arena {self.policy}: {held[0]} allocated, {held[1]} reserved>"
+
+    def _collect(self) -> None:
+        """Free the blocks of the arrays that have died. Unlike `release`, it walks no others."""
+        with LOCK:
+            self._core.collect()
 
     def _read(self, reader: Callable[[Heap], Result]) -> Result:
         with LOCK:

@@ -94,7 +94,7 @@ class Core:
         reason, self.segments.refusal = self.segments.refusal, ""
         if handle != step.REFUSED:
             return handle
-        if not reason and self.heap.reserved + size < self.heap.capacity:
+        if not reason and self.heap.reserved + size <= self.heap.capacity:
             reason = "the segment that the policy needs for it would pass its limit"
         message = str(self.alone(out_of_memory, self.heap, size))
         raise OutOfMemory(f"{message}; {reason}" if reason else message)

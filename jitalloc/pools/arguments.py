@@ -2,9 +2,11 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from jitalloc.errors import ArgumentError
 from jitalloc.units import Size, parse_size
@@ -26,7 +28,7 @@ def whole(value: Any, what: str, least: int = 0) -> int:
 
 def read_order(steps: Any, what: str) -> list[int]:
     """Steps, in the order given."""
-    if not isinstance(steps, Iterable) or isinstance(steps, str | bytes):
+    if not np.iterable(steps) or isinstance(steps, str | bytes):
         raise ArgumentError(f"{what} must be a sequence of steps, not {steps!r}")
     listed = list(islice(steps, MAX_USES + 1))
     if len(listed) > MAX_USES:

@@ -29,7 +29,8 @@ class Buffers:
     the next swap in takes it up again, and what is written to it reaches the file.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, alignment: int) -> None:
+        self._alignment = alignment
         self.devices: dict[int, SwapDevice] = {}
         self.bytes_read = self.bytes_written = 0
         self.pinned: dict[Element, np.ndarray] = {}
@@ -100,7 +101,7 @@ class Buffers:
         freed = 0
         while self._spares and freed < length:
             freed += len(self._pop_spare(next(iter(self._spares))))
-        return new_bytes(length)
+        return new_bytes(length, self._alignment)
 
     def _pop_spare(self, length: int) -> np.ndarray:
         memory = self._spares[length].pop()

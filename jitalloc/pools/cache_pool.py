@@ -35,7 +35,7 @@ class CachePool(MemoryPool):
     ) -> None:
         super().__init__(alignment=alignment)
         self.device = SwapDevice(name, swap_path)
-        self._swapper = Swapper(read_budget(memory_budget), bool(prefetch))
+        self._swapper = Swapper(read_budget(memory_budget), bool(prefetch), self._alignment)
         self._attached = False
 
     @property

@@ -24,7 +24,7 @@ _SERIAL = itertools.count()
 class MemoryPool:
     """Requests for ranges of steps, laid out so that those which never meet share bytes.
 
-    Offsets are multiples of `alignment`. The memory comes from `arena`, if one is given.
+    Offsets and addresses are multiples of `alignment`. The memory comes from `arena`, if given.
     """
 
     def __init__(self, *, alignment: Size = 1, arena: Arena | None = None) -> None:
@@ -125,11 +125,7 @@ class MemoryPool:
         return f"<{type(self).__name__} of {len(self._elements):,} requests: {size}, {state}>"
 
     def _acquire(self, size: int) -> None:
-        if self._arena is None:
-            self._memory = new_bytes(size)
-        else:
-            self._memory = self._arena.empty(size, np.uint8)
-            self._memory.fill(0)
+        self._memory = new_bytes(size, self._alignment, self._arena)
 
     def _bytes(self, element: Element) -> np.ndarray:
         assert self._memory is not None

@@ -1,6 +1,7 @@
 """The arenas behind the pools. They keep nothing idle: what a pool frees leaves the process."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -18,16 +19,24 @@ def _arena(chunk_size: int) -> Arena:
     return Arena(policy=eager)
 
 
-def new_bytes(size: int) -> np.ndarray:
-    """Zeros, aligned to 64 bytes. Those of a large array take no memory until they are touched."""
-    if size >= OWN_SEGMENT:
-        return _arena(0).empty(size, np.uint8)
-    memory = _arena(4 * OWN_SEGMENT).empty(size, np.uint8)
-    memory.fill(0)
+def new_bytes(size: int, alignment: int = 1, arena: Arena | None = None) -> np.ndarray:
+    """Zeros at a multiple of `alignment`, from the user's arena if there is one.
+
+    Otherwise those of a large array take no memory until they are touched.
+    """
+    fresh = arena is None and size >= OWN_SEGMENT
+    arena = arena or _arena(0 if fresh else 4 * OWN_SEGMENT)
+    if slack := alignment - math.gcd(alignment, arena.alignment):
+        padded = arena.empty(size + slack, np.uint8)
+        memory = padded[-padded.ctypes.data % alignment :][:size]
+    else:
+        memory = arena.empty(size, np.uint8)
+    if not fresh:
+        memory.fill(0)
     return memory
 
 
 def give_back() -> None:
     """Free the blocks whose arrays have died. An arena leaves small ones to its next call."""
     for arena in (_arena(0), _arena(4 * OWN_SEGMENT)):
-        arena.free(arena.allocate(0))  # release() would also walk all the live arrays
+        arena._collect()

@@ -25,9 +25,9 @@ class Swapper:
     That is nearly always the background thread, and the outcome is the same when it is not.
     """
 
-    def __init__(self, budget: int | None, prefetch: bool) -> None:
+    def __init__(self, budget: int | None, prefetch: bool, alignment: int) -> None:
         self.budget, self.prefetch = budget, prefetch
-        self._buffers = Buffers()
+        self._buffers = Buffers(alignment)
         self._schedule = Schedule(self._buffers, budget)
         self._elements: dict[int, list[Element]] = {}
         self._chores: deque[Callable[[], None]] = deque()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitalloc.errors import ArgumentError, BoundsError, StateError, unknown_name
+from jitalloc.errors import ArgumentError, BoundsError, JitallocError, StateError, unknown_name
 from jitalloc.memory.arena import Arena
 from jitalloc.memory.device import as_bytes
 from jitalloc.memory.shapes import ShapeLike, as_dtype
@@ -16,6 +16,7 @@ from jitalloc.memory.tensor import Tensor
 from jitalloc.pools.arguments import (
     MAX_STEP,
     Folder,
+    positive_size,
     read_budget,
     read_folder,
     read_name,
@@ -56,8 +57,8 @@ class TensorPool:
         if self._swap and arena is not None:
             raise ArgumentError("swap frees memory through arenas of its own: give no arena")
         self._name, self._folder = read_name(name, "a pool"), read_folder(swap_path)
-        self._alignment, self._arena = alignment, arena
-        self._swapper = Swapper(read_budget(memory_budget), bool(prefetch))
+        self._alignment, self._arena = positive_size(alignment, "alignment"), arena
+        self._swapper = Swapper(read_budget(memory_budget), bool(prefetch), self._alignment)
         self._lifespan = "short"
         self._specs: dict[str, Spec] = {}
         self._layout = Layout(self._new_pool())
@@ -152,7 +153,8 @@ class TensorPool:
         spec = self._spec(name)
         if not spec.placeholder:
             raise ArgumentError(f"tensor {spec.name!r} is not a placeholder")
-        array = np.asarray(data)
+        with _taking_values(spec.name):
+            array = np.asarray(data)
         if array.dtype != spec.dtype or array.nbytes < spec.nbytes:
             raise ArgumentError(
                 f"placeholder {spec.name!r} needs {spec.shape} of {spec.dtype}, "
@@ -208,7 +210,9 @@ class TensorPool:
 
     def __setitem__(self, name: str | PoolTensor, values: ArrayLike) -> None:
         """Copy values into a tensor, as `pool[name][...] = values` does."""
-        self[name][...] = values
+        array = self[name]
+        with _taking_values(self._spec(name).name):
+            array[...] = values
 
     def __contains__(self, name: object) -> bool:
         if isinstance(name, PoolTensor):
@@ -271,6 +275,17 @@ class TensorPool:
             end = "..." if span.stop == MAX_STEP else span.stop
             raise BoundsError(f"step {step} is outside the finalized steps [{span.start}, {end})")
         return step
+
+
+@contextlib.contextmanager
+def _taking_values(name: str) -> Iterator[None]:
+    """Name the tensor when NumPy, or the library that the values are from, refuses them."""
+    try:
+        yield
+    except JitallocError:
+        raise
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+        raise ArgumentError(f"tensor {name!r} cannot take these values: {error}") from None
 
 
 def unknown_tensor(name: object, known: Iterable[str]) -> ArgumentError:

@@ -305,3 +305,9 @@ def test_a_policy_that_raises_stops_the_arena_and_its_arrays_stay(user_policy):
         arena.empty(3)
     del arena
     assert kept.tolist() == [4, 4, 4]
+
+
+@pytest.mark.parametrize("policy", ["paddle-buddy", "tlsf"])
+def test_a_request_that_leaves_no_room_for_its_header_is_told_why(policy):
+    with pytest.raises(OutOfMemory, match="the segment that the policy needs"):
+        Arena(MiB, policy).allocate(MiB)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jitalloc.errors import ArgumentError, BoundsError, StateError
-from jitalloc.memory.tensor import Tensor
+from jitalloc.memory import Arena, Tensor
 from jitalloc.pools import TensorPool
 
 
@@ -174,3 +174,35 @@ def test_a_failed_finalize_changes_nothing(pool):
         with pytest.raises(ArgumentError):
             pool.finalize(*arguments)
     assert (set(pool["h0"]), pool.size) == ({3}, 5 * 64)
+
+
+@pytest.mark.parametrize("alignment", [1, 24, 256, 4096, 2**21])
+@pytest.mark.parametrize("memory", ["own", "swap", "arena"])
+def test_addresses_are_multiples_of_the_alignment(alignment, memory, tmp_path):
+    arena = Arena("64MiB", "tlsf", alignment=8) if memory == "arena" else None
+    pool = TensorPool(memory == "swap", tmp_path, alignment=alignment, arena=arena)
+    sizes = {"a": 3, "b": 100, "c": 5000}
+    for name, size in sizes.items():
+        pool.request(name, size, "uint8", [0])
+    pool.allocate()
+    with pool.step(0):
+        for name, size in sizes.items():
+            assert pool[name].ctypes.data % alignment == 0
+            assert pool[name].tolist() == [0] * size
+
+
+@pytest.mark.parametrize("values", [np.ones(3), "text", [[1], [1, 2]], 2**70, object()])
+def test_values_that_do_not_suit_a_tensor_are_refused_by_its_name(pool, values):
+    pool.request("x", 2, "int32", [0])
+    pool.placeholder("input", 2, "int32")
+    pool.allocate()
+    with pytest.raises(ArgumentError, match="tensor 'x' cannot take these values"):
+        pool["x"] = values
+    with pytest.raises(ArgumentError, match="'input'"):
+        pool.fill_placeholder("input", values)
+    assert not pool["x"].any()
+
+
+def test_an_array_of_no_dims_is_not_an_exec_order(pool):
+    with pytest.raises(ArgumentError, match="sequence of steps"):
+        pool.request("x", 2, "int32", np.array(3))
