@@ -6,6 +6,7 @@ A format is a module here with `matches(source)` and `read(source, device)`, and
 
 import importlib
 import os
+import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -31,20 +32,30 @@ FORMATS = (
     "paddle_stats_log",
 )
 """In the order in which they are tried. Logs come last, since they may be searched at length."""
+_DELIMITED = ("minimalloc", "csv")
 
 
 def _module(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
 
 
+def _is_pickle_or_json(source: Source) -> bool:
+    return bool(
+        re.match(rb"\x80[\x02-\x05]", source.head)
+        or re.match(r'\s*(?:\[\s*)?\{\s*"', source.head_text)
+    )
+
+
 def _format_of(source: Source) -> ModuleType:
+    passed_over = _DELIMITED if _is_pickle_or_json(source) else ()  # slow to search for a header
     for name in FORMATS:
-        if _module(name).matches(source):
+        if name not in passed_over and _module(name).matches(source):
             return _module(name)
     if not source.head_text.strip():
         raise source.error("the file is empty")
-    for name in ("minimalloc", "csv"):
-        _module(name).explain_mismatch(source)
+    for name in _DELIMITED:
+        if name not in passed_over:
+            _module(name).explain_mismatch(source)
     raise source.error("it is not a trace in any known format")
 
 

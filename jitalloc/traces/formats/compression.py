@@ -8,6 +8,9 @@ from typing import IO
 
 Opener = Callable[[IO[bytes]], IO[bytes]]
 
+_LITTER = re.compile(r"__MACOSX/|(?:^|/)(?:\.DS_Store|Thumbs\.db|desktop\.ini)$")
+"""What a desktop adds to a folder or an archive."""
+
 
 def _standard(module: str, packed: IO[bytes]) -> IO[bytes]:
     return importlib.import_module(module).open(packed)
@@ -23,7 +26,7 @@ def _zip(packed: IO[bytes]) -> IO[bytes]:
     import zipfile
 
     archive = zipfile.ZipFile(packed)
-    members = [m for m in archive.infolist() if not m.is_dir() and "__MACOSX/" not in m.filename]
+    members = [m for m in archive.infolist() if not (m.is_dir() or _LITTER.search(m.filename))]
     if len(members) != 1:
         raise NotOneFile(len(members))
     return archive.open(members[0])

@@ -44,8 +44,6 @@ def find_header(
     source: Source, required: Sequence[str], optional: Sequence[str] = (), lacking: int = 0
 ) -> Header | None:
     """The first line in the file's head that names the columns, bar `lacking` of them."""
-    if source.head.startswith((b"\x80", b"{")):  # a pickle or JSON, which is slow to search
-        return None
     for number, line in enumerate(source.head_text.split("\n"), 1):
         if count_mentions(line, required) < len(required) - lacking:
             continue

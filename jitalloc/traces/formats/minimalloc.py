@@ -95,11 +95,15 @@ def _parse(source: Source) -> tuple[Lifetimes, np.ndarray, Places]:
 def read_lifetimes(source: Any) -> Lifetimes:
     """The ids, as text, and the `lower`, `upper` and `size` arrays of a path or open file.
 
-    Raises `TraceError`, naming the line. That includes an `alignment` that the sizes do not
-    keep, since a plan made from these four columns could break it.
+    Raises `TraceError`, naming the line. That includes what cannot be planned: an empty lifetime,
+    and an `alignment` that the sizes do not keep.
     """
     with Source(source) as opened:
         lifetimes, alignment, places = _parse(opened)
+    empty = lifetimes.lower == lifetimes.upper
+    if empty.any():
+        problem = "the lifetime is empty; upper must be more than lower"
+        raise places.error(int(empty.argmax()), problem)
     unit = int(np.gcd.reduce(lifetimes.size))
     broken = unit % np.maximum(alignment, 1) != 0
     if broken.any():
@@ -131,6 +135,8 @@ def write_plan(
     """Save a plan whole or not at all. An id that looks like a formula gets a leading `'`."""
     from jitalloc.traces.formats.output import packed_as, path_of, replacing
 
+    if path_of(path).lower().endswith(".parquet"):
+        raise ArgumentError(f"cannot write {path_of(path)}: a plan is written as CSV")
     names = ["'" + id if _FORMULA.match(id) else id for id in map(str, ids)]
     columns = [np.ravel(column).tolist() for column in (lower, upper, size, offsets)]
     if any(len(column) != len(names) for column in columns):

@@ -33,6 +33,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
 
 
 class Source:
@@ -89,6 +90,8 @@ class Source:
             with self.open() as stream:
                 self.head: bytes = stream.read(HEAD_BYTES)
             layer = unpacker(self.head)
+            if self.head.startswith(_TAR_MARKS, 257):
+                raise self.error("it is a tar archive: take the trace out of it first")
             if layer is None:
                 return
             if len(self._layers) == MAX_LAYERS:
@@ -270,8 +273,8 @@ def decode(data: bytes) -> str:
 
 
 def plain(text: str) -> str:
-    """Text without the colour codes and no-break spaces that terminals and web pages add."""
-    text = text.replace("\xa0", " ")
+    """Text without colour codes, no-break spaces, or the byte-order marks of joined files."""
+    text = text.replace("\xa0", " ").replace("\ufeff", "")
     return re.sub(r"\x1b\[[\d;]{0,40}m", "", text) if "\x1b" in text else text
 
 

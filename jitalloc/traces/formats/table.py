@@ -58,6 +58,8 @@ def _is_whole(column: Any) -> bool:
 def _arrow_columns(table: Any, source: str) -> dict[str, Any]:
     import pyarrow as pa
 
+    if hasattr(type(table), "__dask_graph__"):
+        table = table.compute()
     if hasattr(type(table), "collect_schema"):  # Polars, whose other columns Arrow may not know
         header = table.collect_schema().names()
         chosen = [header[at] for at in choose_columns(header, source).values()]

@@ -146,3 +146,19 @@ def test_a_vector_is_a_trace(shared):
         with gzip.open(path, "rt") as file:
             rows = [(r["op"], int(r["id"]), int(r["size"])) for r in csv.DictReader(file)]
         assert events(ja.read_trace(path)) == rows
+
+
+@pytest.mark.parametrize("title", ["{run 3}", "[run 3]", "€ per byte"])
+def test_a_title_may_begin_as_json_or_a_pickle_does(title):
+    data = f"{title}\n{HEADER}alloc,7,4096,0\n".encode("cp1252")
+    assert events(read(data)) == [("alloc", 7, 4096)]
+
+
+def test_json_that_names_the_columns_is_not_taken_for_a_header():
+    assert "not a trace in any known format" in refusal('[{"keys": ["at", "op", "id", "size"]}]')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_joined_files_may_each_have_a_byte_order_mark(encoding):
+    parts = [(HEADER + row).encode(encoding) for row in ("alloc,7,4096,0\n", "free,7,0,0\n")]
+    assert events(read(b"".join(parts))) == [("alloc", 7, 4096), ("free", 7, 0)]

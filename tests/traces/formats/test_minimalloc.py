@@ -60,3 +60,14 @@ def test_a_plan_is_safe_in_a_spreadsheet_and_reads_back(tmp_path):
         "'@home,0,1,8,32",
     ]
     assert read_lifetimes(tmp_path / "plan.csv").ids == ids
+
+
+def test_an_empty_lifetime_cannot_be_planned_and_its_line_is_named():
+    with pytest.raises(ja.TraceError, match="line 4: the lifetime is empty"):
+        read_lifetimes(named(HEADER + "a,0,3,10\n\nb,4,4,30\n"))
+
+
+def test_a_plan_is_not_written_under_the_name_of_a_parquet_file(tmp_path):
+    with pytest.raises(ja.ArgumentError, match="a plan is written as CSV"):
+        write_plan(tmp_path / "plan.Parquet", ["a"], [0], [1], [8], [0])
+    assert not list(tmp_path.iterdir())

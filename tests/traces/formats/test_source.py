@@ -5,6 +5,7 @@ import lzma
 import os
 import subprocess
 import sys
+import tarfile
 import threading
 import zipfile
 
@@ -170,3 +171,21 @@ def test_a_small_csv_is_read_without_pyarrow_or_msgspec():
     script = "import sys, jitalloc; jitalloc.read_trace(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, DATA / "small.csv"], text=True)
     assert not {"pyarrow", "msgspec", "pandas"} & set(loaded.split())
+
+
+def test_what_a_desktop_adds_to_a_zipped_folder_is_passed_over():
+    packed = io.BytesIO(zipped(CSV))
+    with zipfile.ZipFile(packed, "a") as archive:
+        for name in ("run/.DS_Store", "__MACOSX/run/._0.csv", "Thumbs.db", "run/desktop.ini"):
+            archive.writestr(name, "x")
+    assert events(read(packed.getvalue())) == EVENTS
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_archive_is_refused_as_one(mode, format):
+    packed, member = io.BytesIO(), tarfile.TarInfo("run.csv")
+    member.size = len(CSV)
+    with tarfile.open(fileobj=packed, mode=mode, format=format) as archive:
+        archive.addfile(member, io.BytesIO(CSV))
+    assert "it is a tar archive" in refusal(packed.getvalue())

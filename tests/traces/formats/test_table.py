@@ -1,5 +1,6 @@
 from decimal import Decimal
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -84,3 +85,9 @@ def test_the_table_is_neither_changed_nor_shared():
 def test_a_table_that_is_no_trace_is_refused(table, problem):
     with pytest.raises(ja.TraceError, match=problem):
         ja.read_trace(table)
+
+
+def test_a_dask_table_is_read_in_the_order_of_its_partitions():
+    table = pd.DataFrame({"op": ["alloc", "free"], "id": [7, 7], "size": [4096, 0]})
+    trace = ja.read_trace(dd.from_pandas(table, npartitions=2))
+    assert events(trace) == [("alloc", 7, 4096), ("free", 7, 0)]
