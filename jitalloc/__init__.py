@@ -7,7 +7,8 @@ from jitalloc.analysis.report import report
 from jitalloc.analysis.result import Result
 from jitalloc.analysis.simulate import simulate
 from jitalloc.analysis.sweep import compare, sweep
-from jitalloc.analysis.tune import Tuning, tune
+from jitalloc.analysis.tune import tune
+from jitalloc.analysis.tuning import Tuning
 from jitalloc.errors import (
     ArgumentError,
     BoundsError,

@@ -52,5 +52,5 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ArgumentError
     """The error for a name that is not among `known`, suggesting the nearest one."""
     names = sorted(known)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.4)
-    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
-    return ArgumentError(f"unknown {kind} {name!r}: {hint}(known: {', '.join(names) or 'none'})")
+    hint = f": did you mean {nearest[0]!r}?" if nearest else ""
+    return ArgumentError(f"unknown {kind} {name!r}{hint} (known: {', '.join(names) or 'none'})")

@@ -76,7 +76,8 @@ class Account:
         start = blocks["offset"][paged]
         pages = (start + blocks["size"][paged]) // page + start // -page
         idle[paged] = np.maximum(pages, 0) * page
-        return idle
+        lane = blocks["lane"]  # a release leaves a private pool alone while it is in use
+        return idle * ((heap.lane_pool[lane] == 0) | (heap.lane_flags[lane] != 0))
 
     def parts(self) -> dict[str, int]:
         """The bytes in each part. They add up to the reserved bytes."""

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jitalloc.analysis.bound import lower_bound
-from jitalloc.analysis.inputs import Events, TraceLike, policy_for, repeatable
+from jitalloc.analysis.inputs import Events, TraceLike, repeatable
 from jitalloc.analysis.progress import progress
 from jitalloc.analysis.run import Run, Setup
+from jitalloc.analysis.simulate import what_if_policy
 from jitalloc.errors import OutOfMemory
 from jitalloc.policies.model import Policy
 from jitalloc.policies.registry import PolicyLike
@@ -49,9 +50,11 @@ class Search:
     def __init__(
         self, trace: Events, policy: Policy, bound: int, advance: Callable[[int], object] = int
     ) -> None:
-        self._trace, self._policy, self._bound, self._advance = trace, policy, bound, advance
+        self._trace, self.policy, self.bound, self._advance = trace, policy, bound, advance
         self._step = policy._model.capacity_step(policy._values)
         self._proven = False
+        self.fits: bool | None = None
+        """For `tune`: whether it runs on the user's device."""
         self._low = self._round(bound)
         """The capacity just above the failure that bounds the bisection."""
         self.roomy = self.best = self._first_success()
@@ -61,8 +64,11 @@ class Search:
     def capacity(self) -> int:
         return self.best.capacity or 0
 
+    def runs_in(self, capacity: int) -> bool:
+        return capacity >= self.bound and self._try(capacity).ran
+
     def _try(self, capacity: int | None) -> Trial:
-        run = Run(Setup(self._trace, self._policy, capacity))
+        run = Run(Setup(self._trace, self.policy, capacity))
         run.heap.pause_on_failure = True
         heap = run.finish().heap
         self._advance(1)
@@ -76,12 +82,12 @@ class Search:
         if not self._step:
             trial = self._try(None)
         else:
-            capacity = self._round(2 * self._bound)
+            capacity = self._round(2 * self.bound)
             while not (trial := self._try(min(capacity, MAX_SIZE))).ran and capacity < MAX_SIZE:
                 capacity = 2 * capacity + self._step
-        if not trial.ran or self._bound > MAX_SIZE:
+        if not trial.ran or self.bound > MAX_SIZE:
             raise OutOfMemory(
-                f"{self._policy} fails at event {trial.events - 1} whatever the capacity"
+                f"{self.policy} fails at event {trial.events - 1} whatever the capacity"
             )
         return trial
 
@@ -99,7 +105,7 @@ class Search:
             low, probe = self._low, self._round(self.best.peak_reserved)
             if not low <= probe < self.capacity:
                 # The answer is usually much nearer to the bound than to the peak reserved.
-                reach = max(self._bound // 8, 2 * (low - self._bound))
+                reach = max(self.bound // 8, 2 * (low - self.bound))
                 probe = low + min((self.capacity - low) // 2, reach)
                 probe -= probe % (self._step or 1)
             trial = self._try(probe)
@@ -116,7 +122,7 @@ class Search:
         samples = min(runs // (1 if self._step else 2), _SAMPLED_RUNS)
         if self._step:
             runs = samples
-        probe = following = self._round(self._bound)
+        probe = following = self._round(self.bound)
         self._proven = not self._step
         while probe < self.capacity:
             trial = self._try(probe)
@@ -136,14 +142,14 @@ class Search:
 
     def answer(self) -> Capacity:
         found = Capacity(self.capacity)
-        found.proven = self._proven or self.capacity == self._bound
+        found.proven = self._proven or self.capacity == self.bound
         words = f"It runs in {found:,} bytes ({format_size(found)}), "
         if found.proven:
             words += "and in no smaller capacity."
         else:
             words += (
                 f"and fails in {format_size(self._step or 1)} less. Not every smaller capacity was "
-                f"tried; none below {format_size(self._bound)} can work."
+                f"tried; none below {format_size(self.bound)} can work."
             )
         if self._step:
             words += " A larger capacity is not certain to work."
@@ -152,6 +158,9 @@ class Search:
                 " A larger capacity is certain to work only from "
                 f"{format_size(self.roomy.peak_reserved)} up."
             )
+        recording = self._trace.origin.recording
+        if recording and len(recording.failures):
+            words += " Every request that failed in the recording counts as served and never freed."
         found.guarantee = words
         return found
 
@@ -165,6 +174,6 @@ def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity
     events = repeatable(trace, "min_capacity")
     with progress("searching capacities", None) as advance:
         search = Search(
-            events, policy_for(events, policy, resized=True), lower_bound(events), advance
+            events, what_if_policy(events, policy, resized=True), lower_bound(events), advance
         )
         return search.bisect().scan().answer()

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from jitalloc.analysis.account import PARTS, Account, Holder, Pin
-from jitalloc.analysis.inputs import TraceLike, repeatable
+from jitalloc.analysis.inputs import Events, TraceLike, repeatable
 from jitalloc.analysis.moment import fullest_event, moment_after
 from jitalloc.analysis.result import Result
 from jitalloc.analysis.run import Setup
 from jitalloc.analysis.simulate import simulate
 from jitalloc.analysis.tables import Answer, Section, Table
-from jitalloc.analysis.verdict import LIVE_DATA, Judge
+from jitalloc.analysis.verdict import LIVE_DATA, Judge, Room
+from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.policies.settings import whole
 from jitalloc.traces.origin import UNKNOWN
@@ -24,7 +27,7 @@ class Explanation(Answer):
     """An account of every reserved byte after one event. Sizes are bytes."""
 
     cause: str
-    """`"live data"`, `"fragmentation"`, `"streams"` or `"outside"`; or, at a peak, `"idle"`."""
+    """`"live data"`, `"fragmentation"`, `"streams"`, `"outside"`, `"setting"` or `"idle"`."""
     verdict: str
     event: int | None
     """None for a trace with no events."""
@@ -101,11 +104,20 @@ def event_to_explain(result: Result, event: int | None) -> int:
     if event is not None:
         return whole(None, 0, last).parse("event", event)
     recording = setup.trace.origin.recording
-    if recording and last in recording.failures["event"] and last in result.failures[-1:]:
-        return last
+    failed = recording.failures["event"][-1:].tolist() if recording else []
+    if failed and failed[0] in result.failures and failed[0] == _last_allocation(setup.trace):
+        return failed[0]  # only the unwinding follows it
     if result.failures:
         return result.failures[0]
     return fullest_event(setup) if result.events else -1
+
+
+def _last_allocation(trace: Events) -> int:
+    last, first = -1, 0
+    for chunk in trace:
+        last = int((first + np.flatnonzero(chunk.op == OP_ALLOC)).max(initial=last))
+        first += len(chunk)
+    return last
 
 
 def result_to_explain(result: Result, event: int | None) -> Result:
@@ -138,7 +150,7 @@ def explain_result(given: Result, event: int | None) -> Explanation:
         if device_free is not None:
             capacity = moment.heap.reserved + device_free
         limit = policy._model.limit(policy._values, capacity)
-        verdict = judge.of_failure(moment.request, limit, device, device_free)
+        verdict = judge.of_failure(moment.request, Room(limit, capacity, device, device_free))
         if verdict.cause == LIVE_DATA and device_free is not None:
             notes.append(
                 "The memory available is worked out from the recording. If the device is much "

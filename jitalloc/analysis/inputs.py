@@ -54,9 +54,11 @@ def default_name(trace: Events) -> str:
 
 
 def recorded_capacity(trace: Events) -> int | None:
-    """The most that the recorded allocator could reserve, where the trace tells."""
+    """The memory that the recorded job had, where the trace tells."""
     recording, policy = trace.origin.recording, policy_for(trace, None)
-    return policy._model.limit(policy._values, recording.capacity) if recording else None
+    if recording is None:
+        return None
+    return recording.capacity or policy._model.limit(policy._values, None)
 
 
 def policy_for(trace: Events, policy: PolicyLike | None, resized: bool = False) -> Policy:

@@ -1,22 +1,29 @@
 """Replays a trace through a policy."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from jitalloc.analysis.inputs import (
+    Events,
     TraceLike,
     as_capacity,
     as_events,
     is_as_recorded,
     policy_for,
+    recorded_capacity,
 )
 from jitalloc.analysis.match import Matcher
 from jitalloc.analysis.recorded import Inconsistent
 from jitalloc.analysis.result import Result
 from jitalloc.analysis.run import Run, Setup
 from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.policies.model import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.units import Size, format_size
 
@@ -26,6 +33,9 @@ DAMAGE_DONE = (
     "From a fresh start the recorded failure does not occur: the damage was done before the "
     "recording began."
 )
+
+_SHOWN: "WeakKeyDictionary[Events, dict[str, Any]]" = WeakKeyDictionary()
+"""The settings with which each recording is reproduced exactly."""
 
 _PLACEMENTS = ("segment", "offset", "block", "reserved")
 _LEVELS = ("requested", "allocated", "reserved")
@@ -60,10 +70,49 @@ def simulate(
             obstacle = str(error)
     if start == "recorded":
         raise ArgumentError(f"{events.origin.source} cannot start as recorded: {obstacle}")
-    result = replay(setup, record)
+    chosen = what_if_policy(events, policy, resized=capacity is not None)
+    result = replay(replace(setup, policy=chosen), record)
+    return replace(result, notes=(*result.notes, *_caveats(result, obstacle)))
+
+
+def what_if_policy(trace: Events, policy: PolicyLike | None, resized: bool) -> Policy:
+    """The policy for a fresh start, with a rule for ties that the recording has shown to hold."""
+    chosen, recording = policy_for(trace, policy, resized), trace.origin.recording
+    model, unsaid = chosen._model, chosen._model.guesses(chosen._values)[1:]
+    if not (unsaid and recording and recording.allocator == chosen.name):
+        return chosen
+    if trace not in _SHOWN:
+        setup, _SHOWN[trace] = Setup(trace, policy_for(trace, None), None, recorded=True), {}
+        with contextlib.suppress(Inconsistent):
+            result = None if _obstacle(setup) else _reproduce(setup, record=False)
+            if result and result.match and result.match.first_difference is None:
+                _SHOWN[trace] = result.policy._changed
+    for guess in unsaid:
+        # Fresh segments get rising addresses, so ties by address change nothing.
+        if guess.items() <= _SHOWN[trace].items() and not model.ties_by_address(
+            chosen._values | guess
+        ):
+            return chosen.replace(**guess)
+    return chosen
+
+
+def _caveats(result: Result, obstacle: str) -> Iterator[str]:
+    """What a fresh start does not say for itself."""
+    trace = result._setup.trace
+    recording, recorded = trace.origin.recording, policy_for(trace, None)
+    if recording is None:
+        return
     if obstacle and result.match and not result.match.missing:
-        result = replace(result, notes=(*result.notes, f"It cannot start as recorded: {obstacle}."))
-    return result
+        yield f"It cannot start as recorded: {obstacle}."
+    if not result.match and recorded._changed and recorded.name == result.policy.name:
+        yield f"These settings replace the recorded ones: {recorded}."
+    had = recorded_capacity(trace) if len(recording.failures) else None
+    if had is None or result.failure_count:
+        return
+    if result.capacity is None and result.peak_reserved > had:
+        yield f"The recorded job had only {format_size(had)}: give that capacity to test this."
+    elif result.match and (result.capacity or 0) <= had and len(recording.start_blocks):
+        yield DAMAGE_DONE
 
 
 def _obstacle(setup: Setup) -> str:
@@ -112,12 +161,9 @@ def replay(setup: Setup, record: bool = False) -> Result:
         for name in _PLACEMENTS if record else ():
             parts[name].append(piece.record[name].copy())
 
-    heap, notes, capacity = run.heap, origin.remarks(), setup.capacity
-    if recording and len(recording.failures) and recording.capacity is not None:
-        if setup.recorded and capacity is None:
-            capacity = recording.capacity
-        elif not (setup.recorded or heap.failure_count or heap.capacity > recording.capacity):
-            notes.append(DAMAGE_DONE)
+    heap, capacity = run.heap, setup.capacity
+    if recording and setup.recorded and capacity is None and len(recording.failures):
+        capacity = recording.capacity
     points = -(-run.events // heap.stride)
     levels = heap.timeline.reshape(-1, len(_LEVELS))[:points].T.copy()
     placements = {
@@ -138,7 +184,7 @@ def replay(setup: Setup, record: bool = False) -> Result:
         system_frees=heap.system_frees,
         retries=heap.retries,
         match=matcher.match(peak_reserved) if matcher else None,
-        notes=tuple(notes),
+        notes=tuple(origin.remarks()),
         timeline={
             "event": np.arange(points) * heap.stride,
             **dict(zip(_LEVELS, levels, strict=True)),

@@ -11,10 +11,10 @@ from jitalloc.analysis.inputs import (
     TraceLike,
     as_capacity,
     length_of,
-    policy_for,
     repeatable,
 )
 from jitalloc.analysis.progress import progress
+from jitalloc.analysis.simulate import what_if_policy
 from jitalloc.analysis.tune import combinations
 from jitalloc.analysis.workers import Job, outcomes
 from jitalloc.errors import ArgumentError, unknown_name
@@ -77,6 +77,8 @@ def compare(
     **options: Any,
 ) -> "pyarrow.Table":
     """One trace under several policies, by default all of them. `options` are those of `sweep`."""
+    if "capacities" in options:
+        raise ArgumentError("compare takes one capacity; sweep takes several")
     return sweep(trace, policies, [capacity], **options)
 
 
@@ -102,7 +104,7 @@ def _named(traces: Any) -> dict[str, Events]:
 def _varied(
     trace: Events, policies: list[PolicyLike], settings: Mapping[str, Iterable[Any]], resized: bool
 ) -> list[Policy]:
-    bases = [policy_for(trace, policy, resized) for policy in policies]
+    bases = [what_if_policy(trace, policy, resized) for policy in policies]
     changes = combinations(settings)
     for name in settings:
         if not any(name.removeprefix(base._model.prefix) in base.settings for base in bases):
@@ -117,10 +119,12 @@ def _varied(
 
 
 def _digest(trace: Events) -> str:
-    """Tells traces apart when a sweep resumes. Of a stream, only the first chunk is read."""
-    digest = hashlib.sha256(repr(length_of(trace)).encode())
-    for chunk in itertools.islice(trace, 1):
-        for name in ("op", "id", "size", "stream", "pool"):
-            if name in chunk.columns:
-                digest.update(name.encode() + chunk[name].tobytes())
+    """Tells traces apart when a sweep resumes. It costs one pass, and less than a replay."""
+    digest = hashlib.sha256()
+    with progress("reading", length_of(trace)) as advance:
+        for chunk in trace:
+            for name in ("op", "id", "size", "stream", "pool"):
+                if name in chunk.columns:
+                    digest.update(name.encode() + chunk[name].tobytes())
+            advance(len(chunk))
     return digest.hexdigest()

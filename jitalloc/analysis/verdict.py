@@ -6,7 +6,7 @@ from jitalloc.analysis.account import Account, Pin
 from jitalloc.units import MiB, format_size
 
 LIVE_DATA, FRAGMENTATION, STREAMS = "live data", "fragmentation", "streams"
-OUTSIDE, IDLE = "outside", "idle"
+OUTSIDE, SETTING, IDLE = "outside", "setting", "idle"
 
 _MOST_ROUNDING = 20 * MiB
 """By default, PyTorch asks the driver for no more than this beyond the request."""
@@ -19,56 +19,79 @@ class Verdict(NamedTuple):
     words: str
 
 
+class Room(NamedTuple):
+    """The memory that there was at a failure, as far as it is known."""
+
+    limit: int | None
+    """What the allocator let itself reserve."""
+    capacity: int | None
+    """What the system would give."""
+    device: int | None
+    """The size that the user gave, if the job runs in that but failed in the recording."""
+    device_free: int | None
+    """What the driver reported at a recorded failure."""
+
+
 class Judge:
     def __init__(self, account: Account, pins: list[Pin], largest_free: int) -> None:
         self._parts = parts = account.parts()
         self._pins, self._largest_free = pins, largest_free
         self._reserved = sum(parts.values())
-        self._streams = len(account.free_by_stream())
         cached = account.bytes["other_pool"] + account.bytes["idle"]
         self._elsewhere = int(cached[account.elsewhere].sum())
         self._idle_here = int(account.bytes["idle"][~account.elsewhere].sum())
         self._free = parts["stranded"] + parts["other_pool"] + parts["idle"]
 
-    def of_failure(
-        self, request: int, limit: int | None, device: int | None, device_free: int | None
-    ) -> Verdict:
-        """`limit` is what the allocator could use, and `device` the size that the user gave.
-
-        `device_free` is what the driver reported at a recorded failure.
-        """
-        live, wanted = self._parts["live"], format_size(request)
+    def of_failure(self, request: int, room: Room) -> Verdict:
+        live, wanted, limit = self._parts["live"], format_size(request), room.limit
         if limit is None:
             return Verdict(OUTSIDE, f"The system refused {wanted}, and the trace does not say why.")
-        if device is not None and device > limit:
+        need, overhead = live + request, self._reserved - live
+        if room.capacity is not None and limit < need <= room.capacity:
+            return Verdict(
+                SETTING,
+                f"A setting is the cause. The allocator holds itself to {format_size(limit)} of "
+                f"the {format_size(room.capacity)} available, and live data needs "
+                f"{format_size(need)}: raise its memory fraction or total.",
+            )
+        taken = max((room.device or 0) - (room.capacity or limit), 0)
+        outside = f"Other processes, the driver's context or libraries held {format_size(taken)}."
+        if taken and (need > limit or taken > overhead):
             return Verdict(
                 OUTSIDE,
-                f"Memory was taken outside the allocator. The job runs in {format_size(device)}, "
-                f"but the allocator could get only {format_size(limit)}: other processes, the "
-                f"driver's context or libraries held {format_size(device - limit)}.",
+                "Memory was taken outside the allocator. The job runs in "
+                f"{format_size(room.device or 0)}, but could get only {format_size(limit)}. "
+                + outside,
             )
-        if live + request > limit:
+        if need > limit:
             return Verdict(
                 LIVE_DATA,
                 f"Too much live data. {format_size(live)} is live and {wanted} more was asked for, "
-                f"which is {format_size(live + request - limit)} more than the "
+                f"which is {format_size(need - limit)} more than the "
                 f"{format_size(limit)} available. No allocator setting can help.",
             )
-        if device_free is not None and limit - self._reserved >= request + _MOST_ROUNDING:
+        spare = max(limit - self._reserved, 0)
+        if room.device_free is not None and spare >= request + _MOST_ROUNDING:
             return Verdict(
                 OUTSIDE,
                 f"The cause lies outside the allocator. {wanted} was refused although the device "
-                f"still had {format_size(limit - self._reserved)} free: look for a memory "
-                "fraction, or another process.",
+                f"still had {format_size(spare)} free: look for a memory fraction, or another "
+                "process.",
             )
         fits = f"{wanted} would fit beside the {format_size(live)} of live data."
-        if self._by_streams() > self._reserved - live - self._by_streams():
-            return Verdict(STREAMS, f"Streams. {fits} {self._about_streams()}")
-        spare = format_size(max(limit - self._reserved, 0))
+        also = f" {outside}" if taken else ""
+        if self._by_streams() > overhead - self._by_streams():
+            return Verdict(STREAMS, f"Streams. {fits} {self._about_streams()}{also}")
+        if spare >= request and spare > overhead:
+            return Verdict(
+                SETTING,
+                f"The segment size is the cause. {fits} But the allocator wants a segment of more "
+                f"than the {format_size(spare)} that is left: tune finds a size that fits.{also}",
+            )
         return Verdict(
             FRAGMENTATION,
-            f"Fragmentation. {fits} {self._about_fragments()} The {spare} not yet reserved is too "
-            "little for the segment that the allocator wants.",
+            f"Fragmentation. {fits} {self._about_fragments()} The {format_size(spare)} not yet "
+            f"reserved is too little for the segment that the allocator wants.{also}",
         )
 
     def of_peak(self) -> Verdict:
@@ -78,7 +101,7 @@ class Judge:
             f"{format_size(live)} of the {held} reserved is live.",
         )
         if overhead <= _NEGLIGIBLE * self._reserved:
-            return Verdict(LIVE_DATA, f"Live data. {share} No allocator setting can save much.")
+            return Verdict(LIVE_DATA, f"Live data. {share} The allocator wastes little here.")
         fragments = overhead - self._by_streams() - self._idle_here
         if self._by_streams() >= max(fragments, self._idle_here):
             return Verdict(STREAMS, f"Streams. {share} {self._about_streams()}")
@@ -101,7 +124,7 @@ class Judge:
             )
         return (
             f"{format_size(self._elsewhere)} sits idle or cached in the pools of other streams or "
-            f"in private pools, which cannot share it ({self._streams} streams hold free memory)."
+            f"in private pools, which cannot share it."
         )
 
     def _about_fragments(self) -> str:
@@ -111,6 +134,8 @@ class Judge:
             f"{format_size(self._free)} is free, but the largest free block is "
             f"{format_size(self._largest_free)}."
         )
+        if self._free == self._largest_free:
+            words = f"Free memory is one block of {format_size(self._free)}."
         if self._pins and self._pins[0].pinned * 10 >= self._free:
             pin = self._pins[0]
             made = f"from {pin.source}" if pin.source else f"made at event {pin.event}"

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import jitalloc as ja
-from jitalloc.analysis.inputs import Events, default_name, policy_for
+from jitalloc.analysis.inputs import Events, default_name
+from jitalloc.analysis.simulate import what_if_policy
 from jitalloc.analysis.tables import Answer, Section, Table
 from jitalloc.policies.pairs import parse_pairs
 from jitalloc.pools.planning.buffers import read_buffers
@@ -43,8 +44,8 @@ def explain(arguments: Namespace) -> Any:
 def min_capacity(arguments: Namespace) -> Any:
     """Find the smallest device on which a trace runs."""
     trace, policy = _inputs(arguments)
-    policy = policy_for(trace, policy, resized=True)
     found, notes = ja.min_capacity(trace, policy), trace.origin.remarks()
+    policy = what_if_policy(trace, policy, resized=True)
     data = {"policy": str(policy), "min_capacity": int(found), "notes": notes}
     return _Reply(data | vars(found), f"{policy}: {found.guarantee}", *notes)
 
@@ -142,6 +143,8 @@ def _output(arguments: Namespace) -> str | None:
 
 
 def _trace(arguments: Namespace, file: str) -> Events:
+    if arguments.stream and file == "-":
+        raise ja.ArgumentError("standard input cannot be streamed, since it is read only once")
     if arguments.stream:
         return ja.stream_trace(file)
     device = arguments.device
@@ -150,12 +153,17 @@ def _trace(arguments: Namespace, file: str) -> Events:
 
 
 def _source(file: str) -> Any:
-    return io.BytesIO(_standard_input()) if file == "-" else file
+    """Something that can be read more than once, which a pipe cannot."""
+    return (
+        io.BytesIO(_drained(file))
+        if file == "-" or (os.path.exists(file) and Path(file).is_fifo())
+        else file
+    )
 
 
 @functools.cache
-def _standard_input() -> bytes:
-    return sys.stdin.buffer.read()
+def _drained(pipe: str) -> bytes:
+    return sys.stdin.buffer.read() if pipe == "-" else Path(pipe).read_bytes()
 
 
 def _inputs(arguments: Namespace) -> tuple[Events, ja.Policy]:
@@ -175,4 +183,7 @@ def _load_plugins(arguments: Namespace) -> None:
         if spec is None or spec.loader is None or not os.path.isfile(file):
             raise ja.FileError(f"{file} is not a Python file")
         sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except Exception as error:
+            raise ja.ArgumentError(f"{file} raised {type(error).__name__}: {error}") from error

@@ -58,6 +58,7 @@ class Block(NamedTuple):
 def stepping_heap(policy: Policy, capacity: int | None, system: System | None = None) -> Heap:
     """A heap that the functions of `engine.step` can drive. Compiles the policy if need be."""
     heap = policy._new_heap(capacity)
+    policy._compile()
     heap.replay = policy._model.loop.address()
     heap.tickets = next(_FIRST_TICKETS) & step.TICKET_MASK
     heap.make_room(slots=64, lanes=1)
@@ -81,7 +82,9 @@ def out_of_memory(heap: Heap, size: int) -> OutOfMemory:
         f"cannot allocate {format_size(size)}: {format_size(stats.free)} is free, "
         f"but the largest free block is {format_size(stats.largest_free)}"
     )
-    if stats.largest_free >= size:
+    if not stats.free:
+        message = f"cannot allocate {format_size(size)}: there is no free block"
+    elif stats.largest_free >= size:
         message += ", which this request cannot use"
     held = format_size(stats.reserved)
     limit = f" of {format_size(heap.capacity)}" if heap.capacity <= parse_size("1PiB") else ""

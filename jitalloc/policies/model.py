@@ -1,19 +1,21 @@
 """A model is an allocator's rules; a policy is a model with its settings chosen."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
+from numba.core.errors import NumbaError
 
 from jitalloc.engine.blocks import put_back
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.jit import Entry, inlined, kernel
 from jitalloc.engine.replay import loop_for
 from jitalloc.engine.segments import release_idle
-from jitalloc.errors import unknown_name
-from jitalloc.policies.pairs import format_pairs, parse_pairs
+from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.settings import Setting, size
 
 Settings = Any
@@ -63,10 +65,6 @@ class Model:
 
     def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
         return Heap(capacity)
-
-    def parse(self, text: str) -> dict[str, Any]:
-        """Settings from `key:value,key:value` or `key=value` text."""
-        return parse_pairs(text)
 
     def ignores(self, name: str, value: Any) -> bool:
         """Whether this is an upstream setting that changes no placement."""
@@ -165,7 +163,8 @@ class Policy:
     @property
     def line(self) -> str:
         """The line to paste to give the real allocator these settings, or else `str(self)`."""
-        return self._model.line(self._changed) or str(self)
+        upstream = {name: value for name, value in self._changed.items() if name != "align"}
+        return self._model.line(upstream) or str(self)
 
     def replace(self, **settings: Any) -> "Policy":
         """The same allocator with some settings changed. None restores a default."""
@@ -186,7 +185,16 @@ class Policy:
 
     def _compile(self) -> Callable[[int], int]:
         """The replay loop. Threads cannot be interrupted while compiling, so call this first."""
-        return self._model.loop.direct(1)
+        try:
+            return self._model.loop.direct(1)
+        except (NumbaError, KeyError) as error:  # Numba's answer to a field that `settings` lacks
+            lines = [
+                line for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines() if line.strip()
+            ]
+            cause = (
+                f"settings has no {error}" if isinstance(error, KeyError) else " ".join(lines[:8])
+            )
+            raise ArgumentError(f"policy {self.name} does not compile: {cause}") from error
 
     def _new_heap(self, capacity: int | None) -> Heap:
         """An empty heap, ready for `self._model.loop`."""

@@ -101,6 +101,9 @@ class PaddleAutoGrowth(Model):
         "use_aligned_allocator": flag(False),
     }
 
+    def ignores(self, name: str, value: Any) -> bool:
+        return (name, value) == ("allocator_strategy", "auto_growth")
+
     def validate(self, values: Mapping[str, Any]) -> None:
         if values["use_aligned_allocator"] and values["alignment"] & (values["alignment"] - 1):
             raise ArgumentError("with use_aligned_allocator, alignment must be a power of two")

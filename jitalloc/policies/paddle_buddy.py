@@ -101,6 +101,9 @@ class PaddleBuddy(Model):
         "fraction_of_gpu_memory_to_use": real(None, 0, 1),
     }
 
+    def ignores(self, name: str, value: Any) -> bool:
+        return (name, value) == ("allocator_strategy", "naive_best_fit")
+
     def validate(self, values: Mapping[str, Any]) -> None:
         if values["place"] == "cpu" and any(values[name] is not None for name in _GPU_FLAGS):
             raise ArgumentError(f"with place cpu, none of these applies: {', '.join(_GPU_FLAGS)}")

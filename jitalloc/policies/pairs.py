@@ -6,12 +6,15 @@ from typing import Any
 
 from jitalloc.errors import ArgumentError
 
+_VARIABLE = re.compile(r"\s*(?:export\s+|set\s+)?PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF\s*=")
 _PAIR = re.compile(r"[\s,]*(\w+)\s*[:=]\s*(\[[^\]]*\]|[^,\s\[\]]+(?: +[a-zA-Z]+(?=\s*(?:,|$)))?)")
 
 
 def parse_pairs(text: str) -> dict[str, str]:
     """Read `key:value,key:value`. `=` may stand for `:`, and a space for the comma."""
-    pairs, at = {}, 0
+    if variable := _VARIABLE.match(text):
+        text = text[variable.end() :]
+    pairs, at, text = {}, 0, text.strip().strip("\"'")
     while match := _PAIR.match(text, at):
         pairs[match[1]], at = match[2], match.end()
     if rest := text[at:].strip(", \t\r\n"):

@@ -16,6 +16,7 @@ from jitalloc.policies.binary_buddy import BinaryBuddy
 from jitalloc.policies.model import Model, Policy
 from jitalloc.policies.paddle_auto_growth import PaddleAutoGrowth
 from jitalloc.policies.paddle_buddy import PaddleBuddy
+from jitalloc.policies.pairs import parse_pairs
 from jitalloc.policies.tlsf import Tlsf
 from jitalloc.policies.torch_caching import TorchCaching
 
@@ -43,10 +44,10 @@ def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Po
         name, _, text = name.strip().partition(" ")
         if name not in MODELS:
             raise unknown_name("policy", name, MODELS)
-        model, given = MODELS[name], MODELS[name].parse(text)
+        model, given = MODELS[name], parse_pairs(text)
     else:
         model, given = name._model, name._given
-    return Policy(model, given | model.parse(str(conf)) | settings)
+    return Policy(model, given | parse_pairs(str(conf)) | settings)
 
 
 class _UserModel(Model):

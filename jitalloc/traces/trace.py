@@ -82,7 +82,7 @@ class Stream:
         if not callable(chunks) and not isinstance(chunks, Iterable):
             raise ArgumentError(f"a Stream needs an iterable of chunks, not {chunks!r}")
         self._chunks = chunks
-        self._read = False
+        self._read = self._had_chunks = False
         self.events = events
         """The number of events, if it is known beforehand."""
         self.origin = Origin(source="stream")
@@ -97,8 +97,12 @@ class Stream:
             raise ArgumentError("this stream has been read; give Stream a function to read again")
         self._read = True
         linker = Linker(Places(self.origin.source))
+        empty = True
         for table in self._chunks() if callable(self._chunks) else self._chunks:
+            empty, self._had_chunks = False, True
             yield linker.link(_columns_of(table))
+        if empty and self._had_chunks:
+            raise ArgumentError("this stream is empty when read again: make its iterator anew")
 
     def __len__(self) -> int:
         if self.events is None:

@@ -84,3 +84,13 @@ def test_a_stream_is_explained_like_the_trace_that_it_loads():
 def test_an_event_outside_the_trace_is_refused():
     with pytest.raises(ja.ArgumentError, match="event must be a whole number from 0 to 1"):
         ja.explain(trace_of("a=1 -a"), event=2)
+
+
+def test_a_segment_too_large_for_an_empty_device_is_not_called_fragmentation():
+    assert ja.explain(trace_of("a=1", MiB), "paddle-buddy", 100 * MiB).cause == "setting"
+
+
+def test_a_private_pool_that_cannot_be_released_is_not_idle():
+    trace = trace_of("a=60 -a b=60", MiB, pool=[1, 0, 0])
+    explanation = ja.explain(trace, "torch-caching", 100 * MiB)
+    assert (explanation.parts["other_pool"], explanation.parts["idle"]) == (60 * MiB, 0)

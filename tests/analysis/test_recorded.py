@@ -101,7 +101,7 @@ def test_a_start_that_cannot_have_been_is_not_trusted(damaged):
     columns = {name: damaged[name] for name in damaged.columns}
     result = ja.simulate(assemble(columns, replace(damaged.origin, recording=recording)))
     assert result.start == "fresh"
-    assert "overlap" in result.notes[-1]
+    assert "overlap" in " ".join(result.notes)
 
 
 def test_memory_taken_outside_shows_when_the_device_is_larger_than_what_the_job_got():
@@ -131,3 +131,30 @@ def test_a_fresh_start_is_explained_in_the_memory_that_the_job_had():
     trace = ja.read_trace(snapshot_of(events, "torch-caching", rising, 1000 * MiB))
     explanation = ja.explain(trace, start="fresh")
     assert (explanation.failed, explanation.cause) == (True, "live data")
+
+
+def test_a_failure_that_the_program_caught_does_not_hide_the_fatal_one():
+    events = trace_of("probe=5000 a=600 -a b=16 c=600 -b", MiB)
+    trace = ja.read_trace(snapshot_of(events, "torch-caching", rising, 1000 * MiB))
+    assert (ja.explain(trace).event, ja.explain(trace).cause) == (4, "fragmentation")
+    assert ja.tune(trace)[0].capacity == 616 * MiB
+
+
+def test_a_little_memory_outside_does_not_hide_much_fragmentation():
+    events = trace_of("a=600 -a b=100 c=700", MiB)
+    trace = ja.read_trace(snapshot_of(events, "torch-caching", rising, 1250 * MiB))
+    explanation = ja.explain(trace, capacity="1300MiB")
+    assert explanation.cause == "fragmentation"
+    assert "held 50 MiB" in explanation.verdict
+
+
+def test_what_ifs_keep_the_rule_for_ties_that_the_recording_shows():
+    policy = ja.policy("torch-caching", version="2.12")
+    trace = ja.read_trace(snapshot_of(TIES, policy, falling))
+    assert ja.simulate(trace, start="fresh").policy == policy
+    assert ja.sweep(trace, "torch-caching")["settings"].to_pylist() == ["version:2.12"]
+
+
+def test_a_what_if_with_no_limit_says_what_the_job_had():
+    trace = ja.read_trace(snapshot_of(trace_of("a=600 b=600", MiB), "torch-caching", rising, 2**30))
+    assert "had only 1 GiB" in ja.simulate(trace, "bfc").notes[-1]

@@ -89,3 +89,9 @@ def test_memory_does_not_grow_with_events():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ja.ArgumentError, match=message):
         ja.simulate(**{"trace": trace_of("a=1")} | arguments)
+
+
+def test_a_function_that_returns_one_spent_iterator_is_found_out():
+    chunks = iter(ja.workloads.steady(100))
+    with pytest.raises(ja.ArgumentError, match="empty when read again"):
+        ja.min_capacity(ja.Stream(lambda: chunks))

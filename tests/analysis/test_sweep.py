@@ -128,3 +128,13 @@ def test_a_file_that_is_not_a_sweeps_is_left_alone(tmp_path):
     with pytest.raises(ja.ArgumentError, match="not the output of a sweep"):
         ja.sweep(TRACE, "bfc", output=tmp_path / "notes.csv")
     assert (tmp_path / "notes.csv").read_text() == "a,b\n1,2\n"
+
+
+def test_streams_that_begin_alike_keep_their_own_rows(tmp_path):
+    def stream(size):
+        return ja.Stream(
+            [{"op": ["alloc"], "id": [id], "size": [n]} for id, n in enumerate([1, size])]
+        )
+
+    table = ja.sweep({"a": stream(5), "b": stream(7)}, "bfc", output=tmp_path / "runs.csv")
+    assert table["lower_bound"].to_pylist() == [6, 8]

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 
 import pytest
 
@@ -18,6 +19,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trace_of("a=600 -a b=16 c=600", MiB).write("run.csv")
     (tmp_path / "bad.csv").write_text("op,id,size\nalloc,7,1\nfree,7,0\nfree,7,0\n")
+    (tmp_path / "bad.py").write_text("def")
     return tmp_path
 
 
@@ -89,6 +91,8 @@ def test_the_main_job_runs_on_a_real_snapshot(answer, shared):
         ("replay run.csv --set unit", "key:value"),
         ("replay run.csv --capacity big", "capacity must be"),
         ("replay run.csv --plugin absent.py", "not a Python file"),
+        ("replay run.csv --plugin bad.py", "bad.py raised SyntaxError"),
+        ("replay - --stream", "standard input"),
         ("replay", "required"),
         ("repaly run.csv", "invalid choice"),
         ("convert run.csv", "name the file"),
@@ -103,3 +107,11 @@ def test_bad_input_gives_status_2_and_one_line(line, message, capsys):
     errors = [line for line in printed.err.splitlines() if "compiling" not in line]
     assert (printed.out, len(errors)) == ("", 1)
     assert message in errors[0]
+
+
+def test_plan_reads_lifetimes_from_a_pipe(answer):
+    reader, writer = os.pipe()
+    os.write(writer, b"id,lower,upper,size\nx,0,2,4\n")
+    os.close(writer)
+    assert answer(f"plan /dev/fd/{reader}")["size"] == 4
+    os.close(reader)

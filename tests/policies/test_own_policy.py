@@ -97,3 +97,9 @@ def test_a_bad_registration_is_refused_and_registers_nothing(arguments, message)
     with pytest.raises(ja.ArgumentError, match=message):
         ja.register_policy(**{"name": "x", "allocate": njit(lambda h, s, n, lane: 0)} | arguments)
     assert before == MODELS
+
+
+def test_a_policy_that_does_not_compile_says_why():
+    in_a_notebook(example_policy().replace("settings.unit", "settings.unitt"))
+    with pytest.raises(ja.ArgumentError, match=r"worst-fit does not compile: .*unitt"):
+        ja.simulate(trace_of("a=1"), "worst-fit")

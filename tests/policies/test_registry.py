@@ -58,3 +58,16 @@ def test_bfc_follows_the_capacity_unless_its_total_is_given():
 def test_the_largest_request_and_the_smallest_capacity_are_safe(name):
     assert ja.simulate(trace_of("a=1 b=1 -a", unit=2**50), name).peak_requested == 2**51
     assert ja.simulate(trace_of("a=1 -a b=0"), name, 0).failures == [0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "torch-caching",
+        "paddle-auto-growth free_idle_chunk:True",
+        "paddle-buddy initial_gpu_memory_in_mb:9",
+    ],
+)
+def test_the_line_to_paste_reads_back_and_leaves_out_our_own_settings(text):
+    policy = ja.policy(text)
+    assert ja.policy(policy.name, policy.replace(align=64).line) == policy

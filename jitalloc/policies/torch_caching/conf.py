@@ -8,7 +8,7 @@ from typing import Any
 from jitalloc.engine.heap import NO_LIMIT, Heap
 from jitalloc.errors import ArgumentError
 from jitalloc.policies.model import Model
-from jitalloc.policies.pairs import format_pairs, parse_pairs
+from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.settings import Setting, flag, mebibytes, real, size, whole
 from jitalloc.policies.torch_caching import pools, rules, stats
 from jitalloc.units import MiB, TiB
@@ -23,7 +23,6 @@ _SINCE = {
 }
 _OUTSIDE_CONF = ("version", "total_memory", "no_split_pools", "use_on_oom_pools")
 _NO_EFFECT = re.compile(r"pinned_\w+|release_lock_on_\w+malloc|graph_capture_record_stream_reuse")
-_VARIABLE = re.compile(r"\s*(?:export\s+|set\s+)?PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF\s*=")
 _UNLIMITED_TOTAL = 16 * TiB
 _SLOTS = 16
 
@@ -100,10 +99,6 @@ class TorchCaching(Model):
         "no_split_pools": Setting("[]", _pools),
         "use_on_oom_pools": Setting("[]", _pools),
     }
-
-    def parse(self, text: str) -> dict[str, Any]:
-        variable = _VARIABLE.match(text)
-        return parse_pairs(text[variable.end() if variable else 0 :].strip().strip("\"'"))
 
     def ignores(self, name: str, value: Any) -> bool:
         if name == "backend" and value != "native":
@@ -204,11 +199,17 @@ class TorchCaching(Model):
             choices |= {"large_segment_size_mb": [20, 12, 32, 64]}
             choices |= {"max_non_split_rounding_mb": [None, 64, 256]}
         if values["per_process_memory_fraction"] is not None:
+            choices |= {"per_process_memory_fraction": [None]}
             choices |= {"garbage_collection_threshold": [None, 0.6, 0.8]}
         return choices
 
     def line(self, given: Mapping[str, Any]) -> str:
-        conf = format_pairs({k: v for k, v in given.items() if k not in (*_OUTSIDE_CONF, "align")})
+        conf = format_pairs({k: v for k, v in given.items() if k not in _OUTSIDE_CONF})
+        if (
+            not conf
+            and _release_of({"version": given.get("version")}) >= _SINCE["expandable_segments"]
+        ):
+            conf = "expandable_segments:False"  # an empty line would read as "no settings given"
         return (
             f"PYTORCH_CUDA_ALLOC_CONF='{conf}'"
             if "[" in conf
