@@ -1,10 +1,11 @@
 import re
+from importlib.util import find_spec
 
 import pytest
 
 import jitalloc as ja
 from jitalloc.policies.registry import BUILT_IN
-from tests.conftest import ROOT
+from tests.conftest import ROOT, absent
 from tests.manual import PAGES, blocks
 from tests.processes import python
 
@@ -17,6 +18,8 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_python_examples_run(page, folder):
+    if "import torch" in "".join(blocks(page, "python")) and not find_spec("torch"):
+        absent("PyTorch is not installed")
     (folder / "page.py").write_text("\n".join(blocks(page, "python")))
     assert "Traceback" not in python("page.py", cwd=folder, MPLBACKEND="agg").stderr
 

@@ -176,6 +176,7 @@ class Heap(Struct):
 
     def make_room(self, blocks: int = 0, segments: int = 0, slots: int = 0, lanes: int = 0) -> None:
         """Grow the tables so that they take this many more rows, and one more event."""
+        self.paused = True  # until the tables are whole, whatever interrupts this
         share = 1 + self._burst
         self.block_rows = self._grow("block", (self.blocks + blocks + 1) * share + SPARE_ROWS)
         self.block_limit = (self.block_rows - SPARE_ROWS) // share
@@ -191,7 +192,7 @@ class Heap(Struct):
 
     def _grow(self, table: str, rows: int) -> int:
         names = _COLUMNS[table]
-        have = len(getattr(self, names[0]))
+        have = len(getattr(self, names[-1]))  # the last to be replaced, should Ctrl-C come between
         if rows <= have:
             return have
         if rows > _MAX_ROWS:
@@ -201,9 +202,9 @@ class Heap(Struct):
         olds = [getattr(self, name) for name in own]
         news = _zeros(rows, [old.dtype for old in olds])
         for name, old, new in zip(own, olds, news, strict=True):
-            new[: len(old)] = old
+            new[:have] = old[:have]
             setattr(self, name, new)
-        if not self.own_ties:
+        if "tie" in names and not self.own_ties:
             self.tie = self.address
         return rows
 

@@ -56,8 +56,8 @@ class Column:
 
     def __set__(self, struct: "Struct", array: np.ndarray) -> None:
         array = np.ascontiguousarray(array, self.dtype)
-        struct.arrays[self.word] = array
         struct.words[self.word] = array.__array_interface__["data"][0]
+        struct.arrays[self.word] = array
 
 
 class Struct:

@@ -42,8 +42,7 @@ class Core:
     ) -> None:
         self.segments = segments
         self.heap = stepping_heap(policy, capacity, segments)
-        self.heap.follow_system = 0
-        # The callback is in a cycle of references, and would keep the segments until a collection.
+        # A traceback can keep the heap, and with it the segments, long after the arena.
         weakref.finalize(self, segments.abandon).atexit = False
         self.gate = gate.Gate(self.heap, record)
         self.run = gate.run.direct(3)
@@ -134,7 +133,7 @@ class Core:
             log[event, 0] = gate.FORGOTTEN
 
     def _tidy(self) -> None:
-        self.heap.paused = True  # until the tables are whole, whatever interrupts this
+        self.heap.paused = True  # so that an interrupt here brings the next call back
         self.segments.mend(self.heap)
         self.gate.make_room()
         self.heap.make_room(slots=1, lanes=1)

@@ -69,7 +69,7 @@ def stepping_heap(policy: Policy, capacity: int | None, system: System | None = 
 
 def stats_of(heap: Heap) -> Stats:
     """Takes O(blocks), to find the largest free one."""
-    free = heap.size[heap.state == FREE]
+    free = heap.size[np.flatnonzero(heap.state == FREE)]
     now = heap.requested, heap.allocated, heap.reserved
     calls = heap.failure_count, heap.system_allocations, heap.system_frees
     return Stats(*now, *heap.peaks(), int(free.sum()), int(free.max(initial=0)), *calls)

@@ -3,6 +3,7 @@ import pytest
 
 import jitalloc as ja
 from jitalloc.engine.heap import ADDRESS_LIMIT
+from jitalloc.engine.struct import Column
 from tests.events import trace_of
 
 
@@ -45,3 +46,23 @@ def test_a_release_that_cuts_every_free_block_in_three_has_the_rows_for_it():
     trace = trace_of(" ".join([*script, "release"]), unit=2**20)
     result = ja.simulate(trace, ja.policy("torch-caching", expandable_segments=True))
     assert result.system_frees == 3000
+
+
+@pytest.mark.parametrize("columns_done", [0, 1, 7, 13])
+def test_growth_that_an_interrupt_cuts_short_is_finished_by_the_next(columns_done, monkeypatch):
+    allocator, left, store = ja.Allocator(), iter(range(columns_done)), Column.__set__
+    handle = allocator.allocate(1)
+
+    def interrupted(column, heap, array):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        store(column, heap, array)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Column, "__set__", interrupted)
+        allocator.reserve(5000)
+    assert allocator.stats().requested == 1
+    for _ in range(3000):
+        allocator.allocate(1)
+    allocator.free(handle)
+    allocator.check()
