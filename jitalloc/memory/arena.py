@@ -88,7 +88,7 @@ class Arena:
         if not size:
             return self._nothing(shape, dtype)
         on_death = self._note_death if size < _FREE_AT_ONCE else self._core.free_now
-        handle = 0
+        handle, runs = 0, None
         with LOCK:
             if self._dead:
                 self._core.collect()
@@ -96,7 +96,8 @@ class Arena:
                 # A plain call could be interrupted before its result was stored, and leak it.
                 [(handle, segment, offset)] = map(self._place, (self._pointer,), (size,))
                 if handle < 0:
-                    handle = self._core.finish_allocation(size, handle)
+                    runs = [handle]
+                    handle = self._core.finish_allocation(size, handle, runs)
                     segment, offset = self._core.locate(handle)
                     on_death = self._core.free_now  # its segment may go back with it
                 array = self._view(shape, dtype, self._windows[segment], offset)
@@ -104,7 +105,7 @@ class Arena:
                 lease.handle = handle
                 self._leases[handle] = lease
             except BaseException:
-                self._core.discard(handle)
+                self._core.discard(runs[-1] if runs else handle)
                 raise
         return array
 

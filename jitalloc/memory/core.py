@@ -66,13 +66,20 @@ class Core:
         finally:
             words[_STATE] = gate.OPEN
 
-    def step(self, op: int, value: int = 0, outcome: int = _NOT_RUN) -> int:
-        """Run an event, or carry it on from a quick path's outcome, until it is done or refused."""
+    def step(
+        self, op: int, value: int = 0, outcome: int = _NOT_RUN, runs: list[int] | None = None
+    ) -> int:
+        """Run an event, or carry it on from a quick path's outcome, until it is done or refused.
+
+        Outcomes go into `runs` as they arise, where an interrupted caller still finds them.
+        """
+        runs = [] if runs is None else runs
         try:
             while outcome in (_NOT_RUN, step.NEEDS_ROOM):
                 if outcome == step.NEEDS_ROOM:
                     self.alone(self._tidy)
-                [outcome] = map(self.run, [self.gate._pointer], [op], [value])  # as `Arena.empty`
+                runs.extend(map(self.run, [self.gate._pointer], [op], [value]))
+                outcome = runs[-1]
             if outcome == gate.SHUT:
                 self.require_open()
             if outcome <= gate.UNSETTLED or outcome == step.REFUSED:
@@ -81,15 +88,15 @@ class Core:
             return gate.settled(outcome)
         except BaseException:
             if op == OP_ALLOC:
-                self.discard(outcome)
+                self.discard(runs[-1] if runs else outcome)
             raise
 
-    def finish_allocation(self, size: int, outcome: int) -> int:
+    def finish_allocation(self, size: int, outcome: int, runs: list[int] | None = None) -> int:
         """A handle. A refused request is tried again if anything can first be given back."""
-        handle = self.step(OP_ALLOC, size, outcome)
+        handle = self.step(OP_ALLOC, size, outcome, runs)
         while handle == step.REFUSED and self._make_way(size):
             self.segments.refusal = ""
-            handle = self.step(OP_ALLOC, size)
+            handle = self.step(OP_ALLOC, size, runs=runs)
         reason, self.segments.refusal = self.segments.refusal, ""
         if handle != step.REFUSED:
             return handle

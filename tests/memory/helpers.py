@@ -62,5 +62,5 @@ def run_script(code):
         [sys.executable, "-c", source], capture_output=True, text=True, timeout=300, check=False
     )
     errors = [line for line in done.stderr.splitlines() if not line.startswith("jitalloc: comp")]
-    assert (done.returncode, errors) == (0, [])
+    assert (done.returncode, errors) == (0, []), done.stderr
     return done.stdout.strip()
