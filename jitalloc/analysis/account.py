@@ -54,6 +54,10 @@ class Account:
         pool = model.pool_for(heap, moment.lane, moment.request) if moment.failed else None
         self.usable = self.free & ~self.elsewhere & (pool is None or blocks["pool"] == pool)
 
+        ordinary = (heap.segment_first != 0) & (heap.segment_expandable == 0)
+        self.beyond = (heap.segment_held - heap.segment_size) * ordinary
+        """For each row of the segment table, the bytes held beyond its blocks: rounding too."""
+
         idle = self._releasable(model)
         kept = size * self.free - idle
         self.bytes = {
@@ -81,10 +85,8 @@ class Account:
 
     def parts(self) -> dict[str, int]:
         """The bytes in each part. They add up to the reserved bytes."""
-        heap = self._moment.heap
         parts = {name: int(sizes.sum()) for name, sizes in self.bytes.items()}
-        ordinary = (heap.segment_first != 0) & (heap.segment_expandable == 0)
-        parts["rounding"] += int((heap.segment_held - heap.segment_size)[ordinary].sum())
+        parts["rounding"] += int(self.beyond.sum())
         return parts
 
     def free_by_stream(self) -> dict[int, int]:

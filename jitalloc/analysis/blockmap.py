@@ -66,8 +66,7 @@ def block_map(moment: Moment, model: Model, most: int, apart: Sequence[int] = ()
     edge = np.where(opens, SEGMENT_EDGE, np.where(is_hole[order - 1], HOLE_EDGE, NO_EDGE))
 
     # What a segment holds beyond its blocks is rounding, and is drawn with its last block.
-    beyond = (heap.segment_held - heap.segment_size) * (heap.segment_expandable == 0)
-    beyond = beyond[segment_row] * np.roll(opens, -1)
+    beyond = account.beyond[segment_row] * np.roll(opens, -1)
     parts = {name: account.bytes[name][order] for name in PARTS}
     parts["rounding"] += beyond
     alone = np.isin(blocks["event"][order], apart)

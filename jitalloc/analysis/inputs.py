@@ -48,6 +48,13 @@ def as_capacity(capacity: Size | None) -> int | None:
     return None if capacity is None else parse_size(capacity, "capacity")
 
 
+def listed(values: Any) -> list[Any]:
+    """The values as a list. Text, or anything else that stands alone, is a list of one."""
+    return (
+        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    )
+
+
 def default_name(trace: Events) -> str:
     recording = trace.origin.recording
     return recording.allocator if recording and recording.allocator in MODELS else DEFAULT
@@ -55,9 +62,10 @@ def default_name(trace: Events) -> str:
 
 def recorded_capacity(trace: Events) -> int | None:
     """The memory that the recorded job had, where the trace tells."""
-    recording, policy = trace.origin.recording, policy_for(trace, None)
+    recording = trace.origin.recording
     if recording is None:
         return None
+    policy = policy_for(trace, None)
     return recording.capacity or policy._model.limit(policy._values, None)
 
 

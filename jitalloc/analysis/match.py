@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jitalloc.analysis.recorded import reserved_levels
 from jitalloc.analysis.run import Slice
 from jitalloc.engine.ops import OP_ALLOC, OP_RELEASE
 from jitalloc.engine.replay import NOWHERE
@@ -53,8 +54,7 @@ class Matcher:
         self._recording = recording
         self.allocations = self.matched = 0
         self.first_difference: int | None = None
-        changes = np.concatenate([[0], recording.system_calls["change"]])
-        self._levels = recording.start_segments["size"].sum() + np.cumsum(changes)
+        self._levels = reserved_levels(recording)
 
     def add(self, piece: Slice) -> None:
         recording, chunk, rows = self._recording, piece.chunk, piece.rows

@@ -26,13 +26,18 @@ class Inconsistent(TraceError):
     """A recorded start that no allocator could have been in."""
 
 
+def reserved_levels(recording: Recording) -> np.ndarray:
+    """The bytes reserved at the start, and after each of the system calls."""
+    start = recording.start_segments["size"].sum()
+    return np.cumsum(np.concatenate([[start], recording.system_calls["change"]]))
+
+
 class RecordedSystem(System):
     """Gives each segment the address that it had. With `refuses`, also refuses where it did."""
 
     def __init__(self, heap: Heap, recording: Recording, refuses: bool) -> None:
         self._heap, self._next = weakref.proxy(heap), _UNRECORDED
-        calls = recording.system_calls
-        levels = recording.start_segments["size"].sum() + np.cumsum(calls["change"])
+        calls, levels = recording.system_calls, reserved_levels(recording)[1:]
         self._got: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
         for (event, address, change), level in zip(calls.tolist(), levels.tolist(), strict=True):
             if change > 0:

@@ -99,9 +99,10 @@ def what_if_policy(trace: Events, policy: PolicyLike | None, resized: bool) -> P
 def _caveats(result: Result, obstacle: str) -> Iterator[str]:
     """What a fresh start does not say for itself."""
     trace = result._setup.trace
-    recording, recorded = trace.origin.recording, policy_for(trace, None)
+    recording = trace.origin.recording
     if recording is None:
         return
+    recorded = policy_for(trace, None)
     if obstacle and result.match and not result.match.missing:
         yield f"It cannot start as recorded: {obstacle}."
     if not result.match and recorded._changed and recorded.name == result.policy.name:

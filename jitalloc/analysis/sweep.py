@@ -11,6 +11,7 @@ from jitalloc.analysis.inputs import (
     TraceLike,
     as_capacity,
     length_of,
+    listed,
     repeatable,
 )
 from jitalloc.analysis.progress import progress
@@ -48,8 +49,8 @@ def sweep(
     from jitalloc.analysis.sweep_table import SweepTable  # PyArrow is slow to import
 
     named = _named(traces)
-    chosen = _listed(list(MODELS) if policies is None else policies, PolicyLike)
-    limits = [as_capacity(capacity) for capacity in _listed(capacities, str)]
+    chosen = listed(MODELS if policies is None else policies)
+    limits = [as_capacity(capacity) for capacity in listed(capacities)]
     table = SweepTable(output)
     jobs, keys = [], []
     for number, (name, trace) in enumerate(named.items()):
@@ -80,12 +81,6 @@ def compare(
     if "capacities" in options:
         raise ArgumentError("compare takes one capacity; sweep takes several")
     return sweep(trace, policies, [capacity], **options)
-
-
-def _listed(values: Any, single: Any) -> list[Any]:
-    return (
-        [values] if isinstance(values, single) or not isinstance(values, Iterable) else list(values)
-    )
 
 
 def _named(traces: Any) -> dict[str, Events]:

@@ -6,7 +6,14 @@ from typing import Any
 
 from jitalloc.analysis.bound import lower_bound
 from jitalloc.analysis.capacity import Search
-from jitalloc.analysis.inputs import Events, TraceLike, as_capacity, recorded_capacity, repeatable
+from jitalloc.analysis.inputs import (
+    Events,
+    TraceLike,
+    as_capacity,
+    listed,
+    recorded_capacity,
+    repeatable,
+)
 from jitalloc.analysis.progress import counted, progress, threads
 from jitalloc.analysis.simulate import DAMAGE_DONE, what_if_policy
 from jitalloc.analysis.tuning import Candidate, Tuning
@@ -126,10 +133,7 @@ def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     """Every choice of one value for each setting. A lone value counts as a list of one."""
     if not isinstance(settings, Mapping):
         raise ArgumentError(f"settings must be a dict of the values to try, not {settings!r}")
-    lists = [
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-        for values in settings.values()
-    ]
+    lists = [listed(values) for values in settings.values()]
     for name, values in zip(settings, lists, strict=True):
         if not values:
             raise ArgumentError(f"there are no values to try for {name}")

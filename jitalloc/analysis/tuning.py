@@ -54,13 +54,18 @@ class Tuning(Answer, Sequence[Candidate]):
         return len(self.candidates)
 
     @property
+    def _shortfall(self) -> int:
+        """By how much live data alone exceeds the capacity; 0 if it does not."""
+        return 0 if self.capacity is None else max(self.lower_bound - self.capacity, 0)
+
+    @property
     def advice(self) -> str:
         """What to do, in plain words."""
         best, base, needed = self[0], self.baseline, format_size(self[0].capacity)
         what = "Live data, with what waits on delayed frees," if self._delays else "Live data alone"
         live = f"{what} peaks at {format_size(self.lower_bound)}"
-        if self.capacity is not None and self.lower_bound > self.capacity:
-            short = format_size(self.lower_bound - self.capacity)
+        if self._shortfall:
+            short = format_size(self._shortfall)
             return f"No setting can help. {live}, which is {short} more than the capacity."
         if base is None:
             words = f"The present settings fail in any capacity. The best ones need {needed}."
@@ -105,6 +110,5 @@ class Tuning(Answer, Sequence[Candidate]):
             if rank < _PRINTED or candidate == self.baseline
         ]
         header = ("needs", "peak reserved", "system calls", "retries", "settings")
-        hopeless = self.capacity is not None and self.lower_bound > self.capacity
-        paste = [] if hopeless or self[0] == self.baseline else [Code(self[0].line)]
+        paste = [] if self._shortfall or self[0] == self.baseline else [Code(self[0].line)]
         return [self.advice, *paste, Table(rows, header, range(4)), *self.notes]

@@ -6,10 +6,8 @@ from jitalloc.engine.alignment import skip_to_aligned
 from jitalloc.errors import StateError
 from jitalloc.memory.device import BYTE, Memory, address_of, as_bytes, view
 from jitalloc.memory.system import NOT_LIVE, as_system
-from jitalloc.policies import settings
+from jitalloc.policies.settings import ALIGNMENT
 from jitalloc.units import Size, parse_size
-
-ALIGNMENT = settings.size(None, least=1, power_of_two=True)
 
 
 class AlignedAllocator:

@@ -14,7 +14,6 @@ from jitalloc.engine.heap import SEGMENT_ALIGNMENT, Heap
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import ArgumentError, StateError
 from jitalloc.memory import gate
-from jitalloc.memory.aligned import ALIGNMENT
 from jitalloc.memory.core import Core, Lease, Result
 from jitalloc.memory.cpu import CPUAllocator
 from jitalloc.memory.device import DeviceArray, view
@@ -24,9 +23,10 @@ from jitalloc.memory.recording import trace_of
 from jitalloc.memory.segments import Segments
 from jitalloc.memory.shapes import Shape, ShapeLike, as_dims, layout_of
 from jitalloc.memory.system import SystemAllocator, as_system
-from jitalloc.policies.allocator import Block, Stats, stats_of
+from jitalloc.policies.allocator import Block, Stats, block_at, stats_of
 from jitalloc.policies.registry import DEFAULT, PolicyLike
 from jitalloc.policies.registry import policy as as_policy
+from jitalloc.policies.settings import ALIGNMENT
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MAX_SIZE, MiB, Size, format_size, parse_size
 
@@ -150,7 +150,7 @@ class Arena:
     def block(self, handle: int) -> Block:
         """Where a raw block lies."""
         with LOCK:
-            return self._core.alone(lambda: self._core.block(self._raw(handle)))
+            return self._core.alone(lambda: block_at(self._core.heap, self._raw(handle)))
 
     def release(self) -> int:
         """Give idle segments back, if the policy does, and return how many bytes that was."""

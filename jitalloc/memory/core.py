@@ -14,7 +14,7 @@ from jitalloc.errors import OutOfMemory, StateError
 from jitalloc.memory import gate
 from jitalloc.memory.lock import LOCK
 from jitalloc.memory.segments import Segments
-from jitalloc.policies.allocator import Block, out_of_memory, stepping_heap
+from jitalloc.policies.allocator import out_of_memory, stepping_heap
 from jitalloc.policies.model import Policy
 
 Result = TypeVar("Result")
@@ -184,16 +184,6 @@ class Core:
         """The segment row and offset of a live block."""
         row = self.heap.block_of[handle & step.SLOT_MASK]
         return int(self.heap.segment[row]), int(data_offset(self.heap, row))
-
-    def block(self, handle: int) -> Block:
-        heap = self.heap
-        row = heap.block_of[handle & step.SLOT_MASK]
-        if row == NONE:
-            return Block(-1, 0, 0, 0, 0)
-        segment, offset = self.locate(handle)
-        sizes = int(heap.size[row]), int(heap.request[row])
-        address = int(heap.segment_base[segment]) + offset
-        return Block(int(heap.segment_number[segment]), offset, *sizes, address)
 
     def close(self) -> None:
         self.sweep()

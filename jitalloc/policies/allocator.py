@@ -8,6 +8,7 @@ import numpy as np
 from numba.extending import overload_method, register_model, typeof_impl
 
 from jitalloc.engine import step
+from jitalloc.engine.blocks import data_offset
 from jitalloc.engine.check import check
 from jitalloc.engine.heap import FREE, HEAP, NONE, Heap
 from jitalloc.engine.jit import brief_entry, kernel
@@ -18,7 +19,7 @@ from jitalloc.policies.model import Policy
 from jitalloc.policies.registry import DEFAULT, PolicyLike
 from jitalloc.policies.registry import policy as as_policy
 from jitalloc.policies.settings import whole
-from jitalloc.units import Size, format_size, parse_size
+from jitalloc.units import MAX_SIZE, Size, format_size, parse_size
 
 _NOT_LIVE = "the block is already free, or is not from this allocator"
 _NO_ROOM = "the allocator's tables are full: call reserve(blocks) before the compiled loop"
@@ -67,6 +68,17 @@ def stepping_heap(policy: Policy, capacity: int | None, system: System | None = 
     return heap
 
 
+def block_at(heap: Heap, handle: int) -> Block:
+    """Where the allocation of a live handle lies."""
+    row = heap.block_of[handle & step.SLOT_MASK]
+    if row == NONE:
+        return Block(-1, 0, 0, 0, 0)
+    segment, offset = heap.segment[row], int(data_offset(heap, row))
+    sizes = int(heap.size[row]), int(heap.request[row])
+    address = int(heap.segment_base[segment]) + offset
+    return Block(int(heap.segment_number[segment]), offset, *sizes, address)
+
+
 def stats_of(heap: Heap) -> Stats:
     """Takes O(blocks), to find the largest free one."""
     free = heap.size[np.flatnonzero(heap.state == FREE)]
@@ -87,7 +99,7 @@ def out_of_memory(heap: Heap, size: int) -> OutOfMemory:
     elif stats.largest_free >= size:
         message += ", which this request cannot use"
     held = format_size(stats.reserved)
-    limit = f" of {format_size(heap.capacity)}" if heap.capacity <= parse_size("1PiB") else ""
+    limit = f" of {format_size(heap.capacity)}" if heap.capacity <= MAX_SIZE else ""
     return OutOfMemory(f"{message} ({held}{limit} is reserved)")
 
 
@@ -129,13 +141,8 @@ class Allocator:
 
     def block(self, handle: int) -> Block:
         """Where a live allocation lies."""
-        heap, address = self._heap, self.address(handle)
-        row = heap.block_of[handle & step.SLOT_MASK]
-        if row == NONE:
-            return Block(-1, 0, 0, 0, 0)
-        segment = heap.segment[row]
-        place = heap.segment_number[segment], address - heap.segment_base[segment]
-        return Block(*map(int, (*place, heap.size[row], heap.request[row], address)))
+        self.address(handle)  # which refuses a handle that is not live
+        return block_at(self._heap, handle)
 
     def blocks(self) -> dict[str, np.ndarray]:
         """The block table: `segment`, `offset`, `size`, `requested`, `state` and `index`."""

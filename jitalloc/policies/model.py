@@ -16,12 +16,10 @@ from jitalloc.engine.replay import loop_for
 from jitalloc.engine.segments import release_idle
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies.pairs import format_pairs
-from jitalloc.policies.settings import Setting, size
+from jitalloc.policies.settings import ALIGNMENT, Setting
 
 Settings = Any
 """In a kernel: the record that `Model.prepare` describes, with a field for each key."""
-
-_ALIGN = size(None, least=1, power_of_two=True)
 
 
 @kernel
@@ -136,7 +134,7 @@ class Policy:
     """An allocator with its settings. It is immutable; `jitalloc.policy` makes one."""
 
     def __init__(self, model: Model, given: Mapping[str, Any]) -> None:
-        known = {**model.settings, "align": _ALIGN}
+        known = {**model.settings, "align": ALIGNMENT}
         self._model = model
         self._given: dict[str, Any] = {}
         for spelling, value in given.items():

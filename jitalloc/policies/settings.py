@@ -60,6 +60,10 @@ def size(default: int | None, least: int = 0, power_of_two: bool = False) -> Set
     return Setting(default, parse)
 
 
+ALIGNMENT = size(None, least=1, power_of_two=True)
+"""What an AlignedAllocator accepts, simulated or real."""
+
+
 def real(
     default: float | None, least: float = -math.inf, most: float = math.inf, strict: bool = False
 ) -> Setting:
