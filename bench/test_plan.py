@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from bench.timing import best_of
-from jitalloc.pools.planning import plan
-from jitalloc.pools.planning.buffers import read_buffers
+from jitalloc.planning import plan
+from jitalloc.planning.buffers import read_buffers
 from jitalloc.traces import workloads
 from tests.conftest import absent
-from tests.pools.planning.problems import scattered
+from tests.planning.problems import scattered
 
 try:
     import omnimalloc

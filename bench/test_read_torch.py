@@ -9,9 +9,9 @@ import tracemalloc
 import pytest
 
 from bench.timing import best_of
-from jitalloc.traces.formats import read_trace
-from tests.traces.formats.profiles import memory, profile, span
-from tests.traces.formats.torch_snapshot.writer import Job
+from jitalloc.formats import read_trace
+from tests.formats.profiles import memory, profile, span
+from tests.formats.snapshot.writer import Job
 
 
 def write_snapshot(path, calls):

@@ -1,14 +1,14 @@
 """Replay allocation traces through exact, compiled models of real allocators."""
 
 from jitalloc import kit, memory, pools
-from jitalloc.analysis.capacity import min_capacity
-from jitalloc.analysis.explain import Explanation, explain
-from jitalloc.analysis.report import report
-from jitalloc.analysis.result import Result
-from jitalloc.analysis.simulate import simulate
-from jitalloc.analysis.sweep import compare, sweep
-from jitalloc.analysis.tune import tune
-from jitalloc.analysis.tuning import Tuning
+from jitalloc.answers.explain.explain import Explanation, explain
+from jitalloc.answers.pictures.report import report
+from jitalloc.answers.result import Result
+from jitalloc.answers.search.capacity import min_capacity
+from jitalloc.answers.search.tune import tune
+from jitalloc.answers.search.tuning import Tuning
+from jitalloc.answers.simulate import simulate
+from jitalloc.answers.sweep.sweep import compare, sweep
 from jitalloc.errors import (
     ArgumentError,
     BoundsError,
@@ -19,15 +19,15 @@ from jitalloc.errors import (
     StateError,
     TraceError,
 )
+from jitalloc.formats import read_trace, stream_trace
 from jitalloc.memory import Arena, Tensor
+from jitalloc.planning import Plan, plan
 from jitalloc.policies.allocator import Allocator
 from jitalloc.policies.model import Policy
 from jitalloc.policies.registry import policy, register_policy
 from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
-from jitalloc.pools.planning import Plan, plan
+from jitalloc.recording.record import record_torch
 from jitalloc.traces import workloads
-from jitalloc.traces.formats import read_trace, stream_trace
-from jitalloc.traces.record import record_torch
 from jitalloc.traces.trace import Stream, Trace
 
 __version__ = "0.1.0"

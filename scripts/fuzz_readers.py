@@ -16,7 +16,7 @@ from io import BytesIO
 from pathlib import Path
 
 from jitalloc import TraceError, read_trace
-from jitalloc.traces.formats.source import Source
+from jitalloc.files.source import Source
 
 ROOT = Path(__file__).resolve().parent.parent
 SLOW_SECONDS = 10
@@ -60,7 +60,7 @@ def samples(paths: Iterable[Path] = ()) -> dict[str, bytes]:
         with Source(path) as source:
             found[path.name] = source.read()
     if not paths:
-        from tests.traces.formats.test_torch_fuzz import KINDS
+        from tests.formats.test_torch_fuzz import KINDS
 
         found |= {kind: dump(data, random.Random(0)) for kind, (data, dump) in KINDS.items()}
     return found

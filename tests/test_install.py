@@ -46,4 +46,4 @@ def test_an_installed_copy_runs_the_main_job_where_it_cannot_write(source, tmp_p
         done = run(site / "bin" / "jitalloc", "replay", EXAMPLE, "--json")
         assert json.loads(done.stdout)["peak_reserved"] == 4 * 500 * 2**20
     assert "compiling" not in done.stderr
-    assert (site / "jitalloc" / "analysis" / "report" / "page.html").is_file()
+    assert (site / "jitalloc" / "answers" / "pictures" / "report" / "page.html").is_file()

@@ -41,7 +41,7 @@ def test_imports_point_one_way(layer):
 
 
 def test_importing_compiles_nothing_and_imports_nothing_heavy():
-    code = "import sys, jitalloc; print(len(jitalloc.engine.jit._DISPATCHERS), *sys.modules)"
+    code = "import sys, jitalloc; print(len(jitalloc.compiled.jit._DISPATCHERS), *sys.modules)"
     compiled, *modules = python("-c", code).stdout.split()
     heavy = {
         "cuda",

@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jitalloc.analysis.tables import printable
 from jitalloc.cli.parser import build_parser
 from jitalloc.errors import JitallocError
+from jitalloc.support.text import printable
 
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 

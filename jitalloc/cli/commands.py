@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import jitalloc as ja
-from jitalloc.analysis.inputs import Events, default_name
-from jitalloc.analysis.simulate import what_if_policy
-from jitalloc.analysis.tables import Answer, Section, Table
+from jitalloc.answers.simulate import what_if_policy
+from jitalloc.planning.buffers import read_buffers
 from jitalloc.policies.pairs import parse_pairs
-from jitalloc.pools.planning.buffers import read_buffers
+from jitalloc.replay.inputs import Events, default_name
+from jitalloc.support.text import Answer, Section, Table
 from jitalloc.units import format_size, parse_size
 
 
@@ -100,7 +100,7 @@ def report(arguments: Namespace) -> Any:
 
 def plan(arguments: Namespace) -> Any:
     """Give each buffer of a MiniMalloc CSV, or of any trace, a place in one block of memory."""
-    from jitalloc.traces.formats import minimalloc  # only this command needs it
+    from jitalloc.formats.tables import minimalloc  # only this command needs it
 
     path, trace = _output(arguments), _trace(arguments, arguments.file)
     if trace.origin.format == "minimalloc":

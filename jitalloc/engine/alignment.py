@@ -1,6 +1,6 @@
 """The rule of Paddle's AlignedAllocator, for simulated and real memory alike."""
 
-from jitalloc.engine.jit import inlined
+from jitalloc.compiled.jit import inlined
 
 
 @inlined

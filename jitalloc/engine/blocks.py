@@ -4,10 +4,10 @@ A block's buddies are its neighbours in the segment, `heap.left[block]` and `hea
 The left row survives every split and merge, so a segment keeps its first row for life.
 """
 
+from jitalloc.compiled.jit import inlined, kernel, rarely
 from jitalloc.engine.alignment import skip_to_aligned
 from jitalloc.engine.heap import FREE, HOLE, HUGE, INVALID, NONE, USED, Heap
 from jitalloc.engine.index import index, unindex
-from jitalloc.engine.jit import inlined, kernel, rarely
 from jitalloc.errors import ArgumentError, StateError
 
 

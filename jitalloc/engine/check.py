@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from jitalloc.compiled.struct import Column
 from jitalloc.engine.heap import BIN_BITS, FREE, HOLE, HUGE, INVALID, LANDMARK, NONE, USED, Heap
 from jitalloc.engine.landmarks import priority
-from jitalloc.engine.struct import Column
 from jitalloc.errors import StateError
 
 

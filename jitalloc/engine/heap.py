@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 from numpy import int64, uint8, uint32
 
-from jitalloc.engine.struct import Column, Counter, Struct
+from jitalloc.compiled.struct import Column, Counter, Struct
 from jitalloc.errors import StateError
 from jitalloc.units import MiB
 

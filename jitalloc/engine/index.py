@@ -7,9 +7,9 @@ near the front of a list, in O(1); a walk that goes on for long turns to `landma
 
 from typing import Any
 
+from jitalloc.compiled.jit import highest_bit, inlined, kernel, lowest_bit, rarely
 from jitalloc.engine import landmarks
 from jitalloc.engine.heap import BIN_BITS, LANDMARK, NONE, Heap
-from jitalloc.engine.jit import highest_bit, inlined, kernel, lowest_bit, rarely
 
 _SHORT_WALK = 16
 _LAST = (1 << 63) - 1

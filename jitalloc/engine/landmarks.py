@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from jitalloc.compiled.jit import inlined, kernel, out_of_line
 from jitalloc.engine.heap import LANDMARK, NONE, Heap
-from jitalloc.engine.jit import inlined, kernel, out_of_line
 
 _SPACING = 8
 _MIX, _HALF = np.uint64(0x2545F4914F6CDD1D), np.uint64(32)  # signed overflow is undefined

@@ -6,11 +6,11 @@ from typing import Any
 import numba
 import numpy as np
 
+from jitalloc.compiled.jit import Entry, entry, inlined, kernel, out_of_line, rarely
+from jitalloc.compiled.struct import pointer_as, prefetch
 from jitalloc.engine.blocks import data_offset, pause
 from jitalloc.engine.heap import HEAP, MAX_FAILURES, NONE, TIMELINE_POINTS, Heap
-from jitalloc.engine.jit import Entry, entry, inlined, kernel, out_of_line, rarely
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
-from jitalloc.engine.struct import pointer_as, prefetch
 
 RECORD = ("segment", "offset", "block", "reserved", "address", "requested", "allocated")
 """What `heap.record` gets for each event. The first three and `address` describe an allocation."""

@@ -4,6 +4,7 @@ The simulated system gives ascending addresses, and refuses when reserved bytes 
 capacity. A heap with a `System` attached also asks that, in the middle of the allocation.
 """
 
+from jitalloc.compiled.jit import call_c, kernel, out_of_line
 from jitalloc.engine.blocks import (
     init_block,
     is_free,
@@ -23,7 +24,6 @@ from jitalloc.engine.heap import (
     Heap,
 )
 from jitalloc.engine.index import unindex
-from jitalloc.engine.jit import call_c, kernel, out_of_line
 from jitalloc.errors import ArgumentError, StateError
 from jitalloc.units import MAX_SIZE
 

@@ -4,11 +4,11 @@ Each function here makes a chunk of one event and runs `heap.replay` on it. A ha
 with a ticket above it, so one that is stale, or is another heap's, is told from a live one.
 """
 
+from jitalloc.compiled.jit import call_entry, inlined, kernel
+from jitalloc.compiled.struct import address_of
 from jitalloc.engine.blocks import data_offset
 from jitalloc.engine.heap import NONE, Heap
-from jitalloc.engine.jit import call_entry, inlined, kernel
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
-from jitalloc.engine.struct import address_of
 from jitalloc.units import MAX_SIZE
 
 DONE = 0

@@ -7,12 +7,12 @@ come between an event and its record.
 
 import numpy as np
 
+from jitalloc.compiled.jit import brief_entry, inlined, kernel
+from jitalloc.compiled.struct import Column, Counter, Struct, pointer_as
 from jitalloc.engine import step
 from jitalloc.engine.blocks import data_offset
 from jitalloc.engine.heap import HEAP, NONE, Heap
-from jitalloc.engine.jit import brief_entry, inlined, kernel
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
-from jitalloc.engine.struct import Column, Counter, Struct, pointer_as
 
 OPEN, BUSY, CLOSED = range(3)
 

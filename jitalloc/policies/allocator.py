@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload_method, register_model, typeof_impl
 
+from jitalloc.compiled.jit import brief_entry, kernel
+from jitalloc.compiled.struct import StructModel, StructType, address_of, pointer_as
 from jitalloc.engine import step
 from jitalloc.engine.blocks import data_offset
 from jitalloc.engine.check import check
 from jitalloc.engine.heap import FREE, HEAP, NONE, Heap
-from jitalloc.engine.jit import brief_entry, kernel
-from jitalloc.engine.struct import StructModel, StructType, address_of, pointer_as
 from jitalloc.engine.system import System
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
 from jitalloc.policies.model import Policy

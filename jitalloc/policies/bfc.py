@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jitalloc.compiled.jit import inlined, kernel, out_of_line, rarely
 from jitalloc.engine.blocks import round_up, take
 from jitalloc.engine.heap import NO_LIMIT, NONE, Heap
 from jitalloc.engine.index import best_fit
-from jitalloc.engine.jit import inlined, kernel, out_of_line, rarely
 from jitalloc.engine.segments import get_segment, list_idle, release_idle
 from jitalloc.policies.model import Model, Settings
 from jitalloc.policies.settings import flag, real, size

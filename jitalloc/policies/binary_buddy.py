@@ -7,10 +7,10 @@ until it is the right size, and only the two halves of one block ever merge.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jitalloc.compiled.jit import highest_bit, inlined, rarely
 from jitalloc.engine.blocks import is_free, mark_free, merge, offset_of, shelve, split
 from jitalloc.engine.heap import NONE, USED, Heap
 from jitalloc.engine.index import best_fit, index, unindex
-from jitalloc.engine.jit import highest_bit, inlined, rarely
 from jitalloc.engine.segments import get_segment
 from jitalloc.policies.model import Model, Settings
 from jitalloc.policies.settings import size

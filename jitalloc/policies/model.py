@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numba.core.errors import NumbaError
 
+from jitalloc.compiled.jit import Entry, inlined, kernel
 from jitalloc.engine.blocks import put_back
 from jitalloc.engine.heap import Heap
-from jitalloc.engine.jit import Entry, inlined, kernel
 from jitalloc.engine.replay import loop_for
 from jitalloc.engine.segments import release_idle
 from jitalloc.errors import ArgumentError, unknown_name

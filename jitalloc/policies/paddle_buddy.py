@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jitalloc.compiled.jit import inlined, kernel, out_of_line, rarely
 from jitalloc.engine.blocks import put_back, round_up, take
 from jitalloc.engine.heap import HUGE, NONE, Heap
 from jitalloc.engine.index import best_fit
-from jitalloc.engine.jit import inlined, kernel, out_of_line, rarely
 from jitalloc.engine.segments import get_block, get_segment, give_back
 from jitalloc.errors import ArgumentError
 from jitalloc.policies.model import Model, Settings

@@ -7,8 +7,8 @@ from typing import Any
 
 from numba.extending import is_jitted
 
+from jitalloc.compiled.jit import recompiled
 from jitalloc.engine.heap import Heap
-from jitalloc.engine.jit import recompiled
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies import settings as kinds
 from jitalloc.policies.bfc import Bfc

@@ -8,10 +8,10 @@ bins of the shared index.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jitalloc.compiled.jit import highest_bit, inlined, rarely
 from jitalloc.engine.blocks import coalesce, mark_free, round_up, split, touch
 from jitalloc.engine.heap import NONE, USED, Heap
 from jitalloc.engine.index import first_from, index_ranked, unindex
-from jitalloc.engine.jit import highest_bit, inlined, rarely
 from jitalloc.engine.segments import get_block
 from jitalloc.policies.model import Model, Settings
 from jitalloc.policies.settings import size, whole

@@ -4,9 +4,9 @@ from jitalloc.pools.cache_pool import CachePool
 from jitalloc.pools.manager import Manager
 from jitalloc.pools.memory_pool import MemoryPool
 from jitalloc.pools.pool_tensor import PoolTensor
-from jitalloc.pools.simulation import SwapStats
 from jitalloc.pools.swap_device import SwapDevice
 from jitalloc.pools.tensor_pool import TensorPool
+from jitalloc.swap.simulation import SwapStats
 
 __all__ = [
     "CachePool",

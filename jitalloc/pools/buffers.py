@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from jitalloc.errors import FileError
-from jitalloc.pools.element import Element
 from jitalloc.pools.storage import give_back, new_bytes
 from jitalloc.pools.swap_device import SwapDevice
+from jitalloc.swap.element import Element
 
 
 @dataclass(slots=True)

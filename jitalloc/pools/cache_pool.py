@@ -7,12 +7,12 @@ import numpy as np
 
 from jitalloc.errors import ArgumentError
 from jitalloc.pools.arguments import MAX_USES, Folder, read_budget, read_writes, whole
-from jitalloc.pools.element import Element
 from jitalloc.pools.memory_pool import MemoryPool
-from jitalloc.pools.schedule import check_budget
-from jitalloc.pools.simulation import SwapStats, simulate
 from jitalloc.pools.swap_device import SwapDevice
 from jitalloc.pools.swapper import Swapper
+from jitalloc.swap.element import Element
+from jitalloc.swap.schedule import check_budget
+from jitalloc.swap.simulation import SwapStats, simulate
 from jitalloc.units import Size
 
 

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from jitalloc.errors import ArgumentError
 from jitalloc.memory.arena import Arena
 from jitalloc.pools.arguments import Folder, read_writes
-from jitalloc.pools.element import Element
 from jitalloc.pools.memory_pool import Planner
 from jitalloc.pools.pool_tensor import PoolTensor
-from jitalloc.pools.schedule import check_budget
-from jitalloc.pools.simulation import SwapStats, simulate
 from jitalloc.pools.specs import Layout, Planning
 from jitalloc.pools.tensor_pool import TensorPool, unknown_tensor
+from jitalloc.swap.element import Element
+from jitalloc.swap.schedule import check_budget
+from jitalloc.swap.simulation import SwapStats, simulate
 from jitalloc.units import Size
 
 

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError, BoundsError, StateError
 from jitalloc.memory.arena import Arena
+from jitalloc.planning import Plan, plan
+from jitalloc.planning.problem import validate
 from jitalloc.pools.arguments import positive_size, read_range, read_steps, whole
-from jitalloc.pools.element import Element
-from jitalloc.pools.planning import Plan, plan
-from jitalloc.pools.planning.problem import validate
 from jitalloc.pools.storage import give_back, new_bytes
+from jitalloc.swap.element import Element
 from jitalloc.units import Size, format_size
 
 Planner = str | Callable[[np.ndarray, np.ndarray, np.ndarray], Plan | ArrayLike] | None

@@ -13,10 +13,10 @@ import numpy as np
 
 from jitalloc.errors import JitallocError, StateError
 from jitalloc.pools.buffers import Buffers
-from jitalloc.pools.element import Element
-from jitalloc.pools.schedule import Schedule
-from jitalloc.pools.simulation import SwapStats
 from jitalloc.pools.swap_device import SwapDevice, refuse_child
+from jitalloc.swap.element import Element
+from jitalloc.swap.schedule import Schedule
+from jitalloc.swap.simulation import SwapStats
 
 
 class Swapper:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.engine.jit import entry, inlined, kernel
+from jitalloc.compiled.jit import entry, inlined, kernel
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 
 Batches = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, int]]

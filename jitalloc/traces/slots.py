@@ -5,7 +5,7 @@ A replay then finds a block by indexing, and its memory follows live blocks and 
 
 import numpy as np
 
-from jitalloc.engine.jit import entry, inlined
+from jitalloc.compiled.jit import entry, inlined
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 
 NO_SLOT = 0

@@ -131,7 +131,7 @@ def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
 
 
 def _write(trace: Trace | Stream, path: str | os.PathLike[str]) -> None:
-    from jitalloc.traces.formats import write_trace  # the formats are built on this module
+    from jitalloc.formats import write_trace  # the formats are built on this module
 
     write_trace(trace, path)
 
@@ -141,7 +141,7 @@ def _columns_of(table: Any) -> dict[str, Any]:
         return dict(table)
     if isinstance(table, Chunk):
         return dict(table._columns)
-    from jitalloc.traces.formats.table import columns_of, is_table
+    from jitalloc.formats.tables.table import columns_of, is_table
 
     if not is_table(table):
         raise TraceError(f"a chunk must be a table of columns, not a {type(table).__name__}")

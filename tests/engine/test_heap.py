@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import jitalloc as ja
+from jitalloc.compiled.struct import Column
 from jitalloc.engine.heap import ADDRESS_LIMIT
-from jitalloc.engine.struct import Column
 from tests.events import trace_of
 
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from jitalloc.analysis.simulate import simulate
+from jitalloc.answers.simulate import simulate
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
 from jitalloc.memory import Arena, CPUAllocator, GPUAllocator
 from jitalloc.policies.registry import MODELS, register_policy

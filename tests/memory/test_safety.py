@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jitalloc.analysis.simulate import simulate
+from jitalloc.answers.simulate import simulate
 from jitalloc.errors import StateError
 from jitalloc.memory import Arena
 from jitalloc.units import KiB, MiB

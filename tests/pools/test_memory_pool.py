@@ -3,8 +3,8 @@ import pytest
 
 from jitalloc.errors import ArgumentError, BoundsError, OutOfMemory, StateError
 from jitalloc.memory.arena import Arena
+from jitalloc.planning import plan
 from jitalloc.pools import CachePool, MemoryPool
-from jitalloc.pools.planning import plan
 
 
 @pytest.fixture(params=["memory", "cache"])

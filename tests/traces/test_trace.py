@@ -12,7 +12,7 @@ from jitalloc.traces.chunk import MAX_LANES, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import FAILURE, SYSTEM_CALL, Origin, Recording
 from jitalloc.traces.trace import STRAY_FREES, assemble
-from tests.traces.formats.common import changes, events, everything, plain
+from tests.formats.common import changes, events, everything, plain
 
 
 def toggles(ids):

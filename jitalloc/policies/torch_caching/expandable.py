@@ -1,5 +1,6 @@
 """Expandable segments: reserved addresses, into which memory is mapped a page at a time."""
 
+from jitalloc.compiled.jit import inlined, kernel, out_of_line
 from jitalloc.engine.blocks import (
     coalesce,
     is_free,
@@ -11,7 +12,6 @@ from jitalloc.engine.blocks import (
 )
 from jitalloc.engine.heap import FREE, HOLE, NONE, Heap
 from jitalloc.engine.index import best_fit, first_from, index, index_ranked, next_fit, unindex
-from jitalloc.engine.jit import inlined, kernel, out_of_line
 from jitalloc.engine.segments import give_back, map_pages, reserve_addresses, unmap_pages
 from jitalloc.policies.model import Settings
 from jitalloc.policies.torch_caching import stats

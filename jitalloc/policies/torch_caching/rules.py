@@ -1,5 +1,6 @@
 """Rounding, search, split, and the steps taken when the search finds nothing."""
 
+from jitalloc.compiled.jit import highest_bit, inlined, kernel, out_of_line, rarely
 from jitalloc.engine.blocks import (
     coalesce,
     home,
@@ -12,7 +13,6 @@ from jitalloc.engine.blocks import (
 )
 from jitalloc.engine.heap import HOLE, NO_LIMIT, NONE, USED, Heap
 from jitalloc.engine.index import best_fit, index, largest, unindex
-from jitalloc.engine.jit import highest_bit, inlined, kernel, out_of_line, rarely
 from jitalloc.engine.segments import get_block, give_back, is_idle, list_idle, pop_touched
 from jitalloc.policies.model import Settings
 from jitalloc.policies.torch_caching import expandable, stats

@@ -1,1 +1,0 @@
-"""Replays, and the answers built on them: explain, capacity search, tune, sweep and pictures."""

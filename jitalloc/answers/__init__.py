@@ -1,0 +1,1 @@
+"""What users ask of a trace: simulate, explain, search, sweep and pictures."""

@@ -1,0 +1,1 @@
+"""Searches over replays: the least capacity, and the best settings."""

@@ -1,0 +1,179 @@
+"""The smallest capacity in which a trace runs.
+
+Success is not monotonic: with more room an allocator may keep a segment that it would otherwise
+have given back, and fail later because of it. So bisection finds only a boundary, and the search
+then works upwards from the lower bound. If the rules do not read the capacity, a failed run also
+fails in every capacity short of the least that would have changed one of the system's answers,
+so these steps skip nothing, and reaching the boundary proves it the least.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jitalloc.answers.simulate import what_if_policy
+from jitalloc.errors import OutOfMemory
+from jitalloc.policies.model import Policy
+from jitalloc.policies.registry import PolicyLike
+from jitalloc.replay.bound import lower_bound
+from jitalloc.replay.inputs import Events, TraceLike, repeatable
+from jitalloc.replay.run import Run, Setup
+from jitalloc.support.progress import progress
+from jitalloc.units import MAX_SIZE, format_size
+
+_SCAN_EVENTS = 20_000_000
+"""About how many events the upward scan may replay."""
+_SCAN_RUNS = 8, 1000
+_SAMPLED_RUNS = 64
+
+
+class Capacity(int):
+    """A capacity in bytes in which the trace was seen to run. `guarantee` says what else holds."""
+
+    guarantee: str
+    proven: bool
+    """Whether every smaller capacity is known to fail."""
+
+
+class Trial(NamedTuple):
+    capacity: int | None
+    ran: bool
+    peak_reserved: int
+    least_refused: int
+    system_calls: int
+    retries: int
+    events: int
+
+
+class Search:
+    """Narrows down one policy's least capacity. All its runs start fresh."""
+
+    def __init__(
+        self, trace: Events, policy: Policy, bound: int, advance: Callable[[int], object] = int
+    ) -> None:
+        self._trace, self.policy, self.bound, self._advance = trace, policy, bound, advance
+        self._step = policy._model.capacity_step(policy._values)
+        self._proven = False
+        self.fits: bool | None = None
+        """For `tune`: whether it runs on the user's device."""
+        self._low = self._round(bound)
+        """The capacity just above the failure that bounds the bisection."""
+        self.roomy = self.best = self._first_success()
+        """A run with room to spare, and the run in the least capacity so far."""
+
+    @property
+    def capacity(self) -> int:
+        return self.best.capacity or 0
+
+    def runs_in(self, capacity: int) -> bool:
+        return capacity >= self.bound and self._try(capacity).ran
+
+    def _try(self, capacity: int | None) -> Trial:
+        run = Run(Setup(self._trace, self.policy, capacity))
+        run.heap.pause_on_failure = True
+        heap = run.finish().heap
+        self._advance(1)
+        ran, peak = not heap.failure_count, heap.peaks()[2]
+        if ran and not self._step:
+            capacity = peak  # every answer of the system would have been the same
+        calls = heap.system_allocations + heap.system_frees
+        return Trial(capacity, ran, peak, heap.least_refused, calls, heap.retries, run.events)
+
+    def _first_success(self) -> Trial:
+        if not self._step:
+            trial = self._try(None)
+        else:
+            capacity = self._round(2 * self.bound)
+            while not (trial := self._try(min(capacity, MAX_SIZE))).ran and capacity < MAX_SIZE:
+                capacity = 2 * capacity + self._step
+        if not trial.ran or self.bound > MAX_SIZE:
+            raise OutOfMemory(
+                f"{self.policy} fails at event {trial.events - 1} whatever the capacity"
+            )
+        return trial
+
+    def _round(self, capacity: int) -> int:
+        return capacity + -capacity % (self._step or 1)
+
+    def _next_after(self, trial: Trial) -> int:
+        """The least capacity above a failed one that is worth a run."""
+        capacity = trial.capacity or 0
+        return capacity + self._step if self._step else max(trial.least_refused, capacity + 1)
+
+    def bisect(self, tolerance: float = 0.0) -> "Search":
+        """Find a boundary between failure and success, to within that share of it."""
+        while self.capacity - self._low > tolerance * self.capacity:
+            low, probe = self._low, self._round(self.best.peak_reserved)
+            if not low <= probe < self.capacity:
+                # The answer is usually much nearer to the bound than to the peak reserved.
+                reach = max(self.bound // 8, 2 * (low - self.bound))
+                probe = low + min((self.capacity - low) // 2, reach)
+                probe -= probe % (self._step or 1)
+            trial = self._try(probe)
+            if trial.ran:
+                self.best = trial
+            else:
+                self._low = self._next_after(trial)
+        return self
+
+    def scan(self) -> "Search":
+        """Look for success below the boundary, from the lower bound upwards."""
+        least, most = _SCAN_RUNS
+        runs = min(max(_SCAN_EVENTS // max(self.roomy.events, 1), least), most)
+        samples = min(runs // (1 if self._step else 2), _SAMPLED_RUNS)
+        if self._step:
+            runs = samples
+        probe = following = self._round(self.bound)
+        self._proven = not self._step
+        while probe < self.capacity:
+            trial = self._try(probe)
+            if trial.ran:
+                self.best, self._low = trial, following
+                return self if self._proven else self.bisect()
+            runs -= 1
+            following = self._next_after(trial)
+            if runs < samples:  # too few runs are left to try everything, so spread them out
+                probe = max(
+                    following, self._round(probe + (self.capacity - probe) // (runs + 1) + 1)
+                )
+            else:
+                probe = following
+            self._proven &= probe == following or following >= self.capacity
+        return self
+
+    def answer(self) -> Capacity:
+        found = Capacity(self.capacity)
+        found.proven = self._proven or self.capacity == self.bound
+        words = f"It runs in {found:,} bytes ({format_size(found)}), "
+        if found.proven:
+            words += "and in no smaller capacity."
+        else:
+            words += (
+                f"and fails in {format_size(self._step or 1)} less. Not every smaller capacity was "
+                f"tried; none below {format_size(self.bound)} can work."
+            )
+        if self._step:
+            words += " A larger capacity is not certain to work."
+        elif self.roomy.peak_reserved > found:
+            words += (
+                " A larger capacity is certain to work only from "
+                f"{format_size(self.roomy.peak_reserved)} up."
+            )
+        recording = self._trace.origin.recording
+        if recording and len(recording.failures):
+            words += " Every request that failed in the recording counts as served and never freed."
+        found.guarantee = words
+        return found
+
+
+def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity:
+    """The smallest capacity found in which no allocation fails, from a fresh start.
+
+    The answer is an int that a replay has verified; its `guarantee` says what is known of other
+    capacities. Raises `OutOfMemory` if a setting makes the trace fail in any capacity.
+    """
+    events = repeatable(trace, "min_capacity")
+    with progress("searching capacities", None) as advance:
+        search = Search(
+            events, what_if_policy(events, policy, resized=True), lower_bound(events), advance
+        )
+        return search.bisect().scan().answer()

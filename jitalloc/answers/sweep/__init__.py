@@ -1,0 +1,1 @@
+"""Many replays, in parallel, into one table."""

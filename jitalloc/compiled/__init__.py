@@ -1,0 +1,1 @@
+"""Numba's plumbing: compile options, intrinsics, structs and the compile cache."""

@@ -1,0 +1,208 @@
+"""Compile options, the disk cache and machine instructions. No other file repeats them."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import event
+from numba.extending import intrinsic, register_jitable
+
+from jitalloc.compiled.fingerprint import fingerprint
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without Numba's runtime a call counts no references, which makes small functions free.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_LOCK = threading.RLock()
+
+
+def kernel(function: Function) -> Function:
+    """Make a function callable from compiled code. It cannot create arrays."""
+    return register_jitable(**_OPTIONS, forceinline=False)(function)
+
+
+def inlined(function: Function) -> Function:
+    """A kernel on the hot path, which is always compiled into its caller."""
+    return register_jitable(**_OPTIONS, forceinline=True)(function)
+
+
+def recompiled(dispatcher: Any) -> Any:
+    """A user's `@njit` function afresh, so that it brings no code compiled or cached earlier."""
+    options = {**dispatcher.targetoptions, "forceinline": True, "no_cfunc_wrapper": True}
+    return numba.jit(locals=dispatcher.locals, **options)(dispatcher.py_func)
+
+
+class Entry:
+    """A compiled function that Python calls. It is compiled on first use and cached on disk."""
+
+    def __init__(self, function: Any, options: dict[str, Any], **names: Any):
+        """`names` replace the function's globals, which specialises one loop for many policies."""
+        self._function = FunctionType(
+            function.__code__,
+            function.__globals__ | names if names else function.__globals__,
+            argdefs=function.__defaults__,
+        )
+        self._options = options
+        self._dispatcher: Any = None
+        self.__doc__ = function.__doc__
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.dispatcher(*arguments)
+
+    def specialised(self, **names: Any) -> "Entry":
+        """The same function with some of its globals replaced, under a cache entry of its own."""
+        return Entry(self._function, self._options, **names)
+
+    @functools.cached_property
+    def _fingerprint(self) -> Any:
+        return fingerprint(self._function)
+
+    @property
+    def digest(self) -> str:
+        """Changes with any of the code that it compiles."""
+        return self._fingerprint.digest
+
+    @property
+    def dispatcher(self) -> Any:
+        """Numba's dispatcher, shared by all entries that compile the same code."""
+        if self._dispatcher is None:
+            with _LOCK:
+                key = (self._function.__code__, self.digest)
+                if key not in _DISPATCHERS:
+                    _DISPATCHERS[key] = self._new_dispatcher()
+                self._dispatcher = _DISPATCHERS[key]
+        return self._dispatcher
+
+    def _new_dispatcher(self) -> Any:
+        # Numba names its cache files after the function, so each digest gets files of its own.
+        self._function.__qualname__ = f"{self._function.__name__}_{self.digest}"
+        try:
+            made = numba.njit(cache=self._fingerprint.on_disk, **self._options)(self._function)
+        except RuntimeError:  # no folder for the cache is writable
+            made = numba.njit(**self._options)(self._function)
+        return made
+
+    def _compiled(self, integers: int) -> Any:
+        signature = (types.int64,) * integers
+        self.dispatcher.compile(signature)
+        return self.dispatcher.overloads[signature]
+
+    def direct(self, integers: int) -> Callable[..., int]:
+        """The function of that many integers, minus the cost of working out argument types."""
+        return self._compiled(integers).entry_point
+
+    def address(self) -> int:
+        """Where the function of one integer lies, for `call_entry`."""
+        compiled = self._compiled(1)
+        return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+
+def entry(function: Callable[..., Any]) -> Entry:
+    """A function that Python calls. It runs without the GIL, and cannot create arrays."""
+    return Entry(function, _OPTIONS | {"nogil": True})
+
+
+def brief_entry(function: Callable[..., Any]) -> Entry:
+    """An entry that keeps the GIL, since letting go of it would cost more than the call."""
+    return Entry(function, _OPTIONS)
+
+
+def allocating_entry(function: Callable[..., Any]) -> Entry:
+    """An entry that may create arrays, at the price of reference counts in its own body."""
+    return Entry(function, _OPTIONS | {"nogil": True, "_nrt": True})
+
+
+class _CompileNotice(event.Listener):
+    """Explains the first wait of a process whose code is not in the cache."""
+
+    given = False
+
+    def on_start(self, compilation: Any) -> None:
+        ours = compilation.data["dispatcher"] in list(_DISPATCHERS.values())
+        if ours and not self.given and sys.stderr:
+            self.given = True
+            print("jitalloc: compiling for this machine, on first use only", file=sys.stderr)
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+_DISPATCHERS: dict[object, Any] = {}
+_NOTICE = _CompileNotice()
+event.register("numba:compile", _NOTICE)
+
+_I64 = ir.IntType(64)
+
+
+def _instruction(*arguments: Any, returns: Any = types.int64) -> Callable[[Any], Any]:
+    """Turn `emit(context, builder, *values)` into a function that kernels can call."""
+
+    def wrap(emit: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            result = emit(context, builder, *values)
+            return context.get_dummy_value() if result is None else result
+
+        typed = returns(*arguments), generate
+        typers = (
+            lambda context: typed,
+            lambda context, a: typed,
+            lambda context, a, b: typed,
+            lambda context, a, b, c: typed,
+            lambda context, a, b, c, d: typed,
+        )
+        return intrinsic(typers[len(arguments)])
+
+    return wrap
+
+
+@_instruction(types.int64)
+def lowest_bit(context: Any, builder: Any, word: Any) -> Any:
+    """The position of the lowest set bit of a word that is not 0."""
+    return builder.cttz(word, ir.Constant(ir.IntType(1), 1))
+
+
+@_instruction(types.int64)
+def highest_bit(context: Any, builder: Any, word: Any) -> Any:
+    """The position of the highest set bit of a word that is not 0."""
+    return builder.xor(builder.ctlz(word, ir.Constant(ir.IntType(1), 1)), _I64(63))
+
+
+@_instruction(types.boolean, returns=types.boolean)
+def rarely(context: Any, builder: Any, condition: Any) -> Any:
+    """The condition, with a hint to lay the code out for its being false."""
+    bit = ir.IntType(1)
+    expect = builder.module.declare_intrinsic(
+        "llvm.expect", [bit], ir.FunctionType(bit, [bit, bit])
+    )
+    return builder.call(expect, [condition, bit(0)])
+
+
+@_instruction(returns=types.none)
+def out_of_line(context: Any, builder: Any) -> None:
+    """Keep the calling kernel out of its callers, so that their hot paths stay small."""
+    builder.function.attributes.add("noinline")
+
+
+@_instruction(types.int64, types.int64, types.int64, types.int64, returns=types.none)
+def call_c(context: Any, builder: Any, address: Any, *values: Any) -> None:
+    """Call the C function of three integers at an address."""
+    function = ir.FunctionType(ir.VoidType(), [_I64] * 3)
+    builder.call(builder.inttoptr(address, function.as_pointer()), values)
+
+
+@_instruction(types.int64, types.int64)
+def call_entry(context: Any, builder: Any, address: Any, value: Any) -> Any:
+    """Call the entry at `Entry.address()`, and pass on what it raises."""
+    convention, arguments = context.call_conv, (types.int64,)
+    function = convention.get_function_type(types.int64, arguments)
+    callee = builder.inttoptr(address, function.as_pointer())
+    status, result = convention.call_function(builder, callee, types.int64, arguments, [value])
+    with builder.if_then(status.is_error, likely=False):
+        convention.return_status_propagate(builder, status)
+    return result

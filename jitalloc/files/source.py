@@ -1,0 +1,344 @@
+"""A file to read a trace from, whatever its compression and encoding, within stated limits."""
+
+import codecs
+import io
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import islice
+from typing import IO, Any, cast
+
+from jitalloc.errors import ArgumentError, FileError, TraceError
+from jitalloc.files.compression import NotOneFile, Opener, unpacker
+from jitalloc.units import GiB, KiB, MiB, format_size
+
+MAX_BYTES = 64 * GiB
+"""The largest file, once unpacked, that is read into memory."""
+MAX_LINE = 4 * MiB
+MAX_LAYERS = 3
+"""The most compressions, one inside another."""
+MAX_RATIO, ANY_RATIO_UP_TO = 500, 128 * MiB
+"""Past its first 128 MiB, a file may unpack to 500 times the packed bytes read so far."""
+HEAD_BYTES = 64 * KiB
+SEARCH_BYTES = 256 * MiB
+"""How far into a log the first line of an allocator is looked for."""
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
+
+
+class Source:
+    """A path or an open file, which can be read from its start any number of times.
+
+    An open file is read from where it stands, and is left open. Text files and pipes are first
+    copied to a temporary file, which `close` removes. Raises `FileError` if the file cannot be
+    opened, and `TraceError` if it is damaged or passes a limit.
+    """
+
+    def __init__(self, file: Any, limit: int | None = MAX_BYTES) -> None:
+        self._limit = limit
+        self._layers: list[Opener] = []
+        self._tried = False
+        is_path = isinstance(file, str | os.PathLike)
+        if not is_path and not hasattr(file, "read"):
+            raise ArgumentError(
+                f"a trace is read from a path, an open file or a table, not {type(file).__name__}"
+            )
+        name = os.fspath(file) if is_path else getattr(file, "name", None)
+        self.name: str = os.path.basename(name) if isinstance(name, str) else "open file"
+        self.path: str | None = None
+        """The file's path, if reading that gives the unpacked bytes."""
+        with ExitStack() as stack:
+            try:
+                self._attach(file, is_path, stack)
+            except FileError:
+                raise
+            except OSError as error:
+                reason = error.strerror or error
+                raise FileError(f"cannot read {name or self.name}: {reason}") from None
+            self._cleanup = stack.pop_all()
+
+    def _attach(self, file: Any, is_path: bool, stack: ExitStack) -> None:
+        if is_path:
+            path = os.path.expanduser(file)
+            if "\0" in path:
+                raise FileError(f"cannot read {path!r}: it is not a valid path")
+            file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+            self.path = path if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else None
+        elif getattr(file, "closed", False):
+            raise FileError(f"cannot read {self.name}: it is closed")
+        plain_file = not is_path and isinstance(file, io.BytesIO | io.BufferedReader | io.FileIO)
+        if not (self.path or (plain_file and file.seekable())):
+            import tempfile
+
+            copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._copy(file, copy)
+            file = copy
+        self._file, self._start = file, file.tell()
+        self._packed = file.seek(0, os.SEEK_END) - self._start
+        self._check_size(self._packed)
+        while True:
+            with self.open() as stream:
+                self.head: bytes = stream.read(HEAD_BYTES)
+            layer = unpacker(self.head)
+            if self.head.startswith(_TAR_MARKS, 257):
+                raise self.error("it is a tar archive: take the trace out of it first")
+            if layer is None:
+                return
+            if len(self._layers) == MAX_LAYERS:
+                raise self.error(f"it is compressed more than the limit of {MAX_LAYERS} times over")
+            self._layers.append(layer)
+            self.path = None
+
+    def _copy(self, file: Any, copy: IO[bytes]) -> None:
+        while True:
+            try:
+                data = file.read(MiB)
+            except UnicodeError:
+                raise self.error("it is not text: open it in binary mode") from None
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:  # the caller's own file object may be a decompressor
+                raise self._damaged(error) from None
+            if not data:
+                break
+            copy.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
+            self._check_size(copy.tell())
+        copy.seek(0)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def error(self, problem: str, line: int | None = None) -> TraceError:
+        """The error for a problem with this file, at a line if one is given."""
+        return TraceError(f"{self.name}{'' if line is None else f', line {line}'}: {problem}")
+
+    def _damaged(self, error: Exception) -> TraceError:
+        return self.error(f"the compressed data is cut short or damaged ({error})")
+
+    def _check_size(self, size: int) -> None:
+        if self._limit is not None and size > self._limit:
+            raise self.error(f"it is larger than the limit of {format_size(self._limit)}")
+
+    def open(self) -> IO[bytes]:
+        """A new stream of the unpacked bytes. It can seek only if nothing was packed."""
+        window = _Window(self._file, self.name, self._start, self._packed)
+        stream: Any = io.BufferedReader(window)
+        for layer in self._layers:
+            stream = io.BufferedReader(_Pulled(self._unpack(layer, stream, window)), HEAD_BYTES)
+        return stream
+
+    def _unpack(self, layer: Opener, packed: IO[bytes], window: "_Window") -> Iterator[bytes]:
+        size = 0
+        try:
+            with layer(packed) as stream:
+                while data := stream.read(4 * HEAD_BYTES):
+                    size += len(data)
+                    self._check_size(size)
+                    if size > ANY_RATIO_UP_TO + MAX_RATIO * window.consumed:
+                        raise self.error(
+                            f"it unpacks to more than the limit of {MAX_RATIO} times its size; "
+                            "if you trust it, unpack it first"
+                        )
+                    if size > max(8 * MiB, MAX_RATIO * window.consumed // 2):
+                        self._try_unpacking()
+                    yield data
+        except (TraceError, FileError, MemoryError):
+            raise
+        except NotOneFile as count:
+            raise self.error(
+                f"a zip archive must hold the trace alone, not {count} files; "
+                "save a spreadsheet as CSV, and a snapshot with pickle rather than torch.save"
+            ) from None
+        except Exception as error:  # each codec has errors of its own
+            raise self._damaged(error) from None
+
+    def _try_unpacking(self) -> None:
+        """Reach a suspect file's end or its limit now, before time and memory go on parsing it."""
+        if not self._tried:
+            self._tried = True
+            with self.open() as stream:
+                while stream.read(MiB):
+                    pass
+
+    def read(self) -> bytes:
+        """All the unpacked bytes."""
+        with self.open() as stream:
+            return _drain(stream) if self._layers else stream.read(self._packed)
+
+    def seekable(self) -> IO[bytes]:
+        """Like `open`, but it can always seek: packed data is unpacked to a temporary file."""
+        if not self._layers:
+            return self.open()
+        return open(self.unpacked_path(), "rb")
+
+    def unpacked_path(self) -> str:
+        """A path that holds the unpacked bytes until `close`, for libraries that need one."""
+        if self.path is None:
+            import shutil
+            import tempfile
+
+            try:
+                folder = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+                path = os.path.join(folder, "trace")
+                with self.open() as stream, open(path, "wb") as copy:
+                    shutil.copyfileobj(stream, copy, MiB)
+            except OSError as error:
+                raise FileError(f"cannot unpack {self.name}: {error.strerror}") from None
+            self.path = path
+        return self.path
+
+    @cached_property
+    def encoding(self) -> str:
+        """The encoding, if the file is text. UTF-16 is known without a byte-order mark too."""
+        for mark, encoding in _MARKS.items():
+            if self.head.startswith(mark):
+                return encoding
+        for encoding, pairs in (("utf-16-le", rb"(?:[^\0]\0){4}"), ("utf-16-be", rb"(?:\0.){4}")):
+            if re.match(pairs, self.head, re.DOTALL):
+                return encoding
+        return "utf-8"
+
+    @cached_property
+    def head_text(self) -> str:
+        """`head` as text, with `\\n` for every kind of line end."""
+        text = plain(self.head.decode(self.encoding, "backslashreplace"))
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def open_utf8(self) -> IO[bytes]:
+        """Like `open`, with text recoded as UTF-8 without a byte-order mark."""
+        stream = self.open()
+        if self.encoding == "utf-8-sig":
+            stream.read(len(codecs.BOM_UTF8))
+        elif self.encoding != "utf-8":
+            text = codecs.iterdecode(iter(lambda: stream.read(MiB), b""), self.encoding, "replace")
+            return io.BufferedReader(_Pulled(part.encode() for part in text))
+        return stream
+
+    def read_utf8(self) -> bytes:
+        """All of `open_utf8`."""
+        return self.read() if self.encoding == "utf-8" else _drain(self.open_utf8())
+
+    def text(self) -> str:
+        """All the text. A byte that is not valid in its encoding appears as an escape."""
+        return decode(self.read_utf8())
+
+    def blocks(self) -> Iterator[bytes]:
+        """UTF-8 text in pieces of whole lines of about 1 MiB, whose lines end in `\\n`."""
+        with cast(io.BufferedReader, self.open_utf8()) as stream:
+            rest = b""
+            while data := stream.read(MiB):
+                data = rest + data
+                if not data.endswith(b"\n"):
+                    data += stream.readline(HEAD_BYTES)
+                end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+                end = end if stream.peek(1) else len(data)
+                data, rest = data[:end], data[end:]
+                if len(rest) > MAX_LINE or _has_long_line(data := _unix_lines(data)):
+                    raise self.error(f"a line is longer than the limit of {format_size(MAX_LINE)}")
+                if data:
+                    yield data
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line with its number, from 1. Only a last line that was left open lacks `\\n`."""
+        first = 1
+        for block in self.blocks():
+            lines = io.StringIO(plain(decode(block))).readlines()
+            yield from enumerate(lines, first)
+            first += len(lines)
+
+    def search(self, found: Callable[[bytes], object]) -> bool:
+        """Whether `found` is true of any block in the first `SEARCH_BYTES` of the text."""
+        blocks = islice(self.blocks(), SEARCH_BYTES // MiB)
+        return any(found(block.replace(b"\xc2\xa0", b" ")) for block in blocks)
+
+
+def decode(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def plain(text: str) -> str:
+    """Text without colour codes, no-break spaces, or the byte-order marks of joined files."""
+    text = text.replace("\xa0", " ").replace("\ufeff", "")
+    return re.sub(r"\x1b\[[\d;]{0,40}m", "", text) if "\x1b" in text else text
+
+
+def _unix_lines(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _has_long_line(data: bytes) -> bool:
+    start = 0
+    while len(data) - start > MAX_LINE:
+        start = data.rfind(b"\n", start, start + MAX_LINE + 1) + 1
+        if not start:
+            return True
+    return False
+
+
+def _drain(stream: IO[bytes]) -> bytes:
+    """Everything in a stream, without holding it twice."""
+    whole = io.BytesIO()
+    while data := stream.read(MiB):
+        whole.write(data)
+    return whole.getvalue()
+
+
+class _Window(io.RawIOBase):
+    """A part of a file, with a position of its own. Closing it leaves the file open."""
+
+    def __init__(self, file: Any, name: str, start: int, size: int) -> None:
+        self._name = name
+        self._file, self._start, self._size, self._at = file, start, size, 0
+        self.consumed = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, (0, self._at, self._size)[whence] + offset)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            self._file.seek(self._start + self._at)
+            count = self._file.readinto(buffer)
+        except OSError as error:
+            raise FileError(f"cannot read {self._name}: {error.strerror or error}") from None
+        self._at += count
+        self.consumed += count
+        return count
+
+
+class _Pulled(io.RawIOBase):
+    """The stream of the bytes that an iterator yields."""
+
+    def __init__(self, parts: Iterator[bytes]) -> None:
+        self._parts, self._part = parts, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._part = self._part or memoryview(next(self._parts, b""))
+        count = min(len(buffer), len(self._part))
+        buffer[:count], self._part = self._part[:count], self._part[count:]
+        return count

@@ -1,0 +1,179 @@
+"""The log of TensorFlow's and XLA's BFC allocator: its events, or else its dump."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from jitalloc.files.source import Source
+from jitalloc.formats.bfc.bfc_dump import Dump
+from jitalloc.formats.devices import CPU, Activity, choose_device
+from jitalloc.formats.ledger import BROKEN_LINES, COUNT, POINTER, PoolLedger, pointer
+from jitalloc.traces.trace import Trace
+from jitalloc.units import MAX_SIZE, MiB
+
+EMPTY_REQUESTS = "dropped requests for 0 bytes, which get a null pointer"
+FIRST_REGION = 2 * MiB
+
+_MARKS = (b"bfc_allocator.cc:", b"InUse at ", b"[mem-debug] ")
+_EVENT = re.compile(rf"\[mem-debug\] (Allocate|Deallocate)Raw,([^,]{{1,200}}),{COUNT},{POINTER},")
+_REGION = re.compile(rf"Allocated memory at {POINTER} to {POINTER}")
+_COLLECTED = re.compile(rf"Deallocate region with ptr = {POINTER}")
+_FAILED = re.compile(r"Allocator \(([^()]{1,200})\) ran out of memory")
+_DUMP = re.compile(r"BFCAllocator dump for (\S{1,200})")
+_NOT_A_FAILURE = ("freed_by_count", "not a failure")
+_UNNAMED = "bfc"
+
+
+@dataclass
+class _Allocator:
+    ledger: PoolLedger
+    dumps: int = 0
+    dump: Dump = field(default_factory=Dump)
+    """The first, since later failures often only follow from it."""
+    regions: list[tuple[int, int, int]] = field(default_factory=list)
+    """The request that made each region, its size, and the reserved bytes with it."""
+    failures: list[int] = field(default_factory=list)
+    """What would have been reserved with each failed request."""
+    collected: bool = False
+
+
+def matches(source: Source) -> bool:
+    return source.search(lambda block: any(mark in block for mark in _MARKS))
+
+
+class _Log:
+    """Sorts a log's lines by allocator."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.allocators: dict[str, _Allocator] = {}
+        self.broken = 0
+        self._new_regions: list[tuple[int, int]] = []
+        self._dump, self._dumping = self._allocator(_UNNAMED).dump, _UNNAMED
+        for number, line in source.lines():
+            if "[mem-debug]" in line:
+                self._event(number, line)
+            elif "AllocateRaw" in line or "    @ " in line:
+                continue
+            elif (region := _REGION.search(line)) and pointer(region[2]) > pointer(region[1]) > 0:
+                self._new_regions = [
+                    *self._new_regions[-63:],
+                    (pointer(region[1]), pointer(region[2])),
+                ]
+            elif collected := _COLLECTED.search(line):
+                self._collect(pointer(collected[1]))
+            elif not any(words in line for words in _NOT_A_FAILURE):
+                self._dump_line(number, line)
+
+    def _allocator(self, name: str) -> _Allocator:
+        if name not in self.allocators:
+            self.allocators[name] = _Allocator(PoolLedger(self._source))
+        return self.allocators[name]
+
+    def _event(self, number: int, line: str) -> None:
+        event = _EVENT.search(line)
+        if not event:
+            self.broken += 1
+            return
+        allocator, size, address = self._allocator(event[2]), int(event[3]), pointer(event[4])
+        ledger = allocator.ledger
+        ledger.line = number
+        if event[1] == "Deallocate":
+            ledger.free(address)
+        elif address:
+            for start, end in [r for r in self._new_regions if r[0] <= address < r[1]]:
+                self._new_regions.remove((start, end))
+                ledger.get(start, end - start)
+                allocator.regions.append((size, end - start, ledger.reserved))
+            ledger.alloc(address, size)
+        elif size:
+            allocator.failures.append(ledger.reserved + size)
+            ledger.fail(size)
+        else:
+            ledger.repairs[EMPTY_REQUESTS] += 1
+
+    def _collect(self, base: int) -> None:
+        for allocator in self.allocators.values():
+            if base in allocator.ledger.segments:
+                allocator.ledger.give_back(base)
+                allocator.collected = True
+
+    def _dump_line(self, number: int, line: str) -> None:
+        named = _FAILED.search(line) or _DUMP.search(line)
+        if named and (named.re is _FAILED or named[1] != self._dumping or self._dump.blocks):
+            allocator = self._allocator(named[1])
+            allocator.dumps += 1
+            self._dump = Dump() if allocator.dump.blocks else allocator.dump
+            self._dumping = named[1]
+        elif "Bin (256)" in line and self._dump.in_use:
+            self._dump = Dump()
+        self._dump.take(number, line)
+
+
+def _device(name: str) -> str:
+    if gpu := re.fullmatch(r"(?:xla_)?gpu_(\d{1,4})_bfc", name, re.I):
+        return f"cuda:{int(gpu[1])}"
+    return CPU if re.search("cpu|host", name, re.I) else name.lower()
+
+
+def read(source: Source, device: int | str | None = None) -> Trace:
+    log = _Log(source)
+    devices: dict[str, _Allocator] = {}
+    for name, allocator in log.allocators.items():
+        if len(allocator.ledger) or allocator.dump.blocks:
+            devices[name.lower() if _device(name) in devices else _device(name)] = allocator
+    if not devices:
+        raise source.error(
+            "this BFC log has neither events nor a dump of chunks; run with "
+            "TF_CPP_MIN_LOG_LEVEL=0, and with TF_CPP_VMODULE=bfc_allocator=4 for events"
+        )
+    present = {
+        name: Activity(bool(each.failures or each.dump.blocks), len(each.ledger))
+        for name, each in devices.items()
+    }
+    name, notes = choose_device(source.name, present, None if [*devices] == [_UNNAMED] else device)
+    allocator = devices[name]
+    dump, has_events = allocator.dump, len(allocator.ledger) > 0
+    ledger = allocator.ledger
+    ledger.notes += notes
+    ledger.repairs[BROKEN_LINES] += log.broken
+    if not has_events:
+        dump.replay(ledger)
+        allocator.failures = [ledger.reserved + dump.request.size] if dump.request else []
+        if allocator.dumps > 1:
+            ledger.notes.append(f"This is the first of {allocator.dumps:,} dumps in the log.")
+    settings, refused = _settings(allocator)
+    recording = ledger.recording("bfc", settings, refused)
+    name = "" if name == _UNNAMED else name
+    return ledger.trace(
+        "tensorflow-bfc", name, recording if has_events else dump.as_start(recording)
+    )
+
+
+def _is_doubling(size: int) -> bool:
+    return size >= FIRST_REGION and size & (size - 1) == 0
+
+
+def _settings(allocator: _Allocator) -> tuple[dict[str, Any], bool]:
+    """The settings that the log states or implies, and whether the system refused a region."""
+    dump, peak = allocator.dump, allocator.ledger.peak_reserved
+    growth = dump.growth
+    if growth is None and allocator.regions:
+        request, size, _ = allocator.regions[0]
+        growth = size <= FIRST_REGION or (_is_doubling(size) and size < 2 * request)
+    elif growth is None:
+        growth = len(dump.regions or allocator.ledger.segments) > 1
+    trimmed = [reserved for _, size, reserved in allocator.regions if not _is_doubling(size)]
+    total: int | None = None
+    if dump.limit:
+        total = peak if dump.limit.allows(peak) else max(dump.limit.size, peak)
+    elif trimmed or allocator.failures or allocator.collected or not growth:
+        total = peak
+        if len(trimmed) > 1:
+            allocator.ledger.missing = "the allocator's limit, from which it backed off"
+    settings: dict[str, Any] = {"allow_growth": growth, "garbage_collection": allocator.collected}
+    if not total or total > MAX_SIZE:
+        return settings, False
+    backed_off = any(total - reserved >= 256 for reserved in trimmed)
+    refused = backed_off or any(need <= total // 256 * 256 for need in allocator.failures)
+    return {"total_memory": total, **settings}, refused

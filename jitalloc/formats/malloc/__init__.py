@@ -1,0 +1,1 @@
+"""Traces of `malloc`: Memray, Valgrind, mtrace and the malloc lab."""

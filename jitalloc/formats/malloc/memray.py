@@ -1,0 +1,96 @@
+"""Memray captures, whose layout is private and so is read through Memray itself."""
+
+import bisect
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from jitalloc.errors import JitallocError, import_extra
+from jitalloc.files.source import Source
+from jitalloc.formats.ledger import Ledger
+from jitalloc.traces.origin import Frame
+from jitalloc.traces.trace import STRAY_FREES, Trace
+
+PARTIAL_UNMAPS = "split mappings that were unmapped in part"
+
+_HEADER, _HEADER_VERSION = struct.Struct("<7xI6xQ"), 13
+
+
+def matches(source: Source) -> bool:
+    return source.head.startswith(b"memray\0")
+
+
+def read(source: Source, device: int | str | None = None) -> Trace:
+    memray = import_extra("memray", "memray")
+    path = source.unpacked_path()
+    ledger = Ledger(source, unit="record")
+    try:
+        with memray.FileReader(path) as reader:
+            if reader.metadata.file_format != memray.FileFormat.ALL_ALLOCATIONS:
+                raise source.error("this capture has no events; record it without --aggregate")
+            _enter(reader.get_allocation_records(), memray.AllocatorType, ledger)
+    except (JitallocError, MemoryError):
+        raise
+    except Exception as error:  # Memray passes on whatever its C++ reader throws
+        raise source.error(f"Memray cannot read it ({' '.join(str(error).split())})") from None
+    if ledger.line < (promised := _records_promised(source.head)):
+        raise source.error(
+            f"it is cut short or damaged after {ledger.line:,} of its {promised:,} records"
+        )
+    return ledger.trace("memray", "cpu")
+
+
+def _records_promised(head: bytes) -> int:
+    """The header's count, or 0 in another layout. Memray itself stops quietly at damage."""
+    version, records = _HEADER.unpack(head[: _HEADER.size].ljust(_HEADER.size, b"\0"))
+    return records if version == _HEADER_VERSION else 0
+
+
+def _enter(records: Iterable[Any], kinds: Any, ledger: Ledger) -> None:
+    mappings = _Mappings(ledger)
+    stacks: dict[int, int] = {}
+    frees = {int(kinds.FREE), int(kinds.PYMALLOC_FREE)}
+    mmap, munmap = int(kinds.MMAP), int(kinds.MUNMAP)
+    for ledger.line, record in enumerate(records, 1):
+        kind, address = record.allocator, record.address % 2**63
+        if kind in frees:
+            ledger.free(address)
+        elif kind == munmap:
+            if not mappings.unmap(address, record.size):
+                ledger.repairs[STRAY_FREES] += 1
+        else:
+            if record.stack_id not in stacks:
+                frames = tuple(Frame(file, line, name) for name, file, line in record.stack_trace())
+                stacks[record.stack_id] = ledger.stack(frames)
+            if kind == mmap and address:
+                mappings.map(address, record.size, stacks[record.stack_id])
+            else:
+                ledger.realloc(0, address, record.size, stacks[record.stack_id])
+
+
+class _Mappings:
+    """The live mmaps. What is left of one that is unmapped in part becomes a new block."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._live: list[tuple[int, int, int]] = []
+        """End, start and stack, in order."""
+
+    def map(self, start: int, size: int, stack: int) -> None:
+        self.unmap(start, size)
+        self._ledger.alloc(start, size, stack)
+        bisect.insort(self._live, (min(start + size, 2**63 - 1), start, stack))
+
+    def unmap(self, start: int, size: int) -> bool:
+        """Whether anything was mapped there."""
+        first = last = bisect.bisect_left(self._live, (start + 1,))
+        while last < len(self._live) and self._live[last][1] < start + size:
+            last += 1
+        hit, self._live[first:last] = self._live[first:last], []
+        for end, base, stack in hit:
+            self._ledger.free(base)
+            rests = [(a, b) for a, b in ((base, start), (start + size, end)) if a < b]
+            self._ledger.repairs[PARTIAL_UNMAPS] += bool(rests)
+            for low, high in rests:
+                self.map(low, high - low, stack)
+        return bool(hit)

@@ -1,0 +1,99 @@
+"""The log of Valgrind's `--trace-malloc=yes`."""
+
+import math
+import re
+
+from jitalloc.files.source import Source
+from jitalloc.formats.ledger import (
+    BROKEN_LINES,
+    FAILED_REQUESTS,
+    HEX,
+    Ledger,
+    pointer,
+)
+from jitalloc.traces.trace import Trace
+
+OTHER_PROCESSES = "dropped calls of processes other than the first"
+
+_PREFIX = r"--(?:[\d:.]{1,20} )?(\d{1,10})--[ \t]+"
+_NAME = (
+    r"(?:malloc|calloc|realloc(?:array)?|memalign|posix_memalign|aligned_alloc|p?valloc"
+    r"|c?free\w{0,20}|_Z[nd][aw]?l?\w{1,60}|__builtin_\w{1,20})"
+)
+_LINE = re.compile(_PREFIX)
+_CALL = re.compile(rf"({_NAME})\(([^()]{{0,80}})\)")
+_BROKEN = re.compile(rf"{_NAME}\(")
+_RESULT = re.compile(rf"\s*= (0[xX]{HEX}|0\b)")
+_ARGUMENT = re.compile(rf"(al |size )?(0[xX]{HEX}|-?\d{{1,20}})")
+_MARK = re.compile(rf"{_PREFIX}{_NAME}\(|==\d{{1,10}}== Using Valgrind".encode())
+
+
+def matches(source: Source) -> bool:
+    return source.search(_MARK.search)
+
+
+def _arguments(text: str) -> list[int]:
+    """The numbers between a call's brackets, less any alignment."""
+    return [
+        pointer(number) if number[:2].lower() == "0x" else int(number) % 2**64
+        for label, number in _ARGUMENT.findall(text)
+        if label != "al "
+    ]
+
+
+class _Calls:
+    """Valgrind prints a call, then any call or warning that it leads to, and then its result."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._resizing = False
+        self._open: tuple[int, int] | None = None
+        """The old address and the size of the request whose result is still to come."""
+
+    def follow(self, line: str, at: int) -> None:
+        nested = False
+        while call := _CALL.match(line, at):
+            self._begin(call[1], _arguments(call[2]), nested)
+            at, nested = call.end(), True
+        if (result := _RESULT.match(line, at)) and self._open:
+            (old, size), self._open = self._open, None
+            self._ledger.realloc(old, pointer(result[1]), size)
+        elif _BROKEN.match(line, at):
+            self._ledger.repairs[BROKEN_LINES] += 1
+
+    def _begin(self, name: str, numbers: list[int], nested: bool) -> None:
+        if not (nested and self._open and 0 in self._open and self._resizing):
+            self.close()
+        self._open, self._resizing = None, name.startswith("realloc")
+        old, sizes = (numbers[0], numbers[1:]) if self._resizing and numbers else (0, numbers)
+        if not sizes or not -(2**63) <= old < 2**63:
+            self._ledger.repairs[BROKEN_LINES] += 1
+        elif "free" in name or "delete" in name or name.startswith("_Zd"):
+            self._ledger.free(numbers[0])
+        else:
+            self._open = old, math.prod(sizes) % 2**128
+
+    def close(self) -> None:
+        """A call that overflows, such as a vast calloc, prints no result."""
+        if self._open:
+            self._ledger.repairs[FAILED_REQUESTS if self._open[1] >> 63 else BROKEN_LINES] += 1
+            self._open = None
+
+
+def read(source: Source, device: int | str | None = None) -> Trace:
+    ledger = Ledger(source)
+    calls, process = _Calls(ledger), None
+    for ledger.line, line in source.lines():
+        prefix = _LINE.search(line)
+        if not prefix:
+            continue
+        is_call = _BROKEN.match(line, prefix.end())
+        process = process or (prefix[1] if is_call else None)
+        if prefix[1] == process:
+            calls.follow(line, prefix.end())
+        elif is_call:
+            ledger.repairs[OTHER_PROCESSES] += 1
+    if process is None:
+        raise source.error("this Valgrind log has no calls; record it with --trace-malloc=yes")
+    calls.close()
+    return ledger.trace("valgrind", "cpu")

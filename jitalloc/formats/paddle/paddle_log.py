@@ -1,0 +1,99 @@
+"""What the readers of Paddle's allocator logs share: glog's lines, and requests by thread."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from jitalloc.files.source import Source
+from jitalloc.formats.ledger import BROKEN_LINES, COUNT, Ledger, PoolLedger, pointer
+
+Message = tuple[str, str, list[int]]
+"""The thread, the kind of message and its numbers."""
+
+_FIELDS = {"N": COUNT, "P": r"(0[xX][0-9a-fA-F]{1,15}\b|0\b)"}
+
+
+class Log:
+    """The messages that one of Paddle's source files prints.
+
+    In each of `messages`, `{N}` stands for a count and `{P}` for a pointer.
+    """
+
+    def __init__(self, file: str, messages: Mapping[str, str]) -> None:
+        self.module = file.partition(".")[0]
+        self._prefix = re.compile(rf"{re.escape(file)}(?<!\w{re.escape(file)}):\d{{1,9}}\]\s+")
+        self._mark = re.compile(self._prefix.pattern.encode())
+        self._messages = {
+            kind: re.compile(
+                re.sub(r"\\\{([NP])\\\}", lambda field: _FIELDS[field[1]], re.escape(text)).replace(
+                    r"\ ", r"\s+"
+                )
+            )
+            for kind, text in messages.items()
+        }
+        self._openings = tuple(text.partition("{")[0] for text in messages.values())
+
+    def is_in(self, source: Source) -> bool:
+        return source.search(self._mark.search)
+
+    def messages(self, ledger: Ledger) -> Iterator[Message]:
+        """The known messages. A last line that is the start of one is counted in the ledger."""
+        for number, line in ledger.source.lines():
+            prefix = self._prefix.search(line)
+            if not prefix:
+                continue
+            for kind, message in self._messages.items():
+                if match := message.match(line, prefix.end()):
+                    thread = re.findall(
+                        r"\s(\d+)\s", line[max(0, prefix.start() - 200) : prefix.start()]
+                    )
+                    numbers = [pointer(n) if "x" in n.lower() else int(n) for n in match.groups()]
+                    ledger.line = number
+                    yield thread[-1] if thread else "", kind, numbers
+                    break
+            else:
+                if not line.endswith("\n") and line.startswith(self._openings, prefix.end()):
+                    ledger.repairs[BROKEN_LINES] += 1
+
+
+class Request(NamedTuple):
+    size: int
+    rounded: int
+
+
+class Requests:
+    """The request that each thread has open. One that ends without a success has failed."""
+
+    def __init__(self, ledger: PoolLedger) -> None:
+        self._ledger = ledger
+        self.open: dict[str, Request] = {}
+        self.failed_beside_idle = False
+        """Whether a request failed while an idle segment was kept."""
+
+    def begin(self, thread: str, size: int, rounded: int) -> None:
+        self.fail(thread)
+        self.open[thread] = Request(size, rounded)
+
+    def succeed(self, thread: str, address: int) -> None:
+        if thread in self.open:
+            self._ledger.alloc(address, self.open.pop(thread).size)
+        else:
+            self._ledger.repairs[BROKEN_LINES] += 1
+
+    def fail(self, thread: str) -> None:
+        if thread in self.open:
+            self.failed_beside_idle |= bool(self._ledger.idle)
+            self._ledger.fail(self.open.pop(thread).size)
+
+    def finish(self, log: Log, allocators: int) -> None:
+        ledger = self._ledger
+        if self.open:
+            ledger.notes.append("The log ends within a request, which is taken to have failed.")
+        for thread in list(self.open):
+            self.fail(thread)
+        if not ledger.requested:
+            raise ledger.source.error(
+                f"this Paddle log shows no allocation; record it with GLOG_vmodule={log.module}=10"
+            )
+        if allocators > 1:
+            ledger.missing = f"which of its {allocators} allocators served each request"

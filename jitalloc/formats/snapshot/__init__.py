@@ -1,0 +1,46 @@
+"""PyTorch's CUDA memory snapshots: a pickle, JSON or the viewer's page, of any version.
+
+A snapshot holds the allocator's final state and the latest entries that led there. The state
+before those entries is found by rewinding, and its blocks are the trace's first events.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jitalloc.files.source import Source
+from jitalloc.formats.snapshot import container
+from jitalloc.formats.snapshot.events import build_trace
+from jitalloc.formats.snapshot.tables import tabulate
+from jitalloc.traces.trace import Trace
+
+
+def matches(source: Source) -> bool:
+    return container.loader(source) is not None
+
+
+def read(source: Source, device: int | str | None) -> Trace:
+    """The trace of one device. Nothing in the file is run, and PyTorch is not needed."""
+    load = container.loader(source)
+    if load is None:
+        raise source.error("it is not a PyTorch snapshot")
+    with _no_collections():
+        return from_object(load(source), source.name, device)
+
+
+def from_object(data: Any, name: str, device: int | str | None) -> Trace:
+    """The trace of a snapshot that is already loaded. `data` is left as it is."""
+    return build_trace(tabulate(data, name, device))
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """The garbage collector would walk millions of new containers again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,105 @@
+"""The three files that a snapshot comes in: a pickle, JSON and the viewer's HTML page."""
+
+import binascii
+import io
+import re
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import msgspec
+
+from jitalloc.files.json_file import decode_json
+from jitalloc.files.source import Source
+from jitalloc.files.unpickle import load_plain
+
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_JSON = re.compile(
+    r'\s*(?:\{.*?"(?:segments|device_traces|allocator_settings|external_annotations)"\s*:'
+    r'|\[\s*\{.*?"(?:total_size|segment_type|blocks)"\s*:)',
+    re.DOTALL,
+)
+_PAGE = re.compile(r"\s*<.*?\blocal_files\s*=", re.DOTALL)
+_PAYLOAD = re.compile(rb'"base64"\s*:\s*"([^"]*)"')
+
+
+class _Framed(TypedDict, total=False):
+    frames: msgspec.Raw
+    """Left as text, so that each distinct stack is decoded once."""
+
+
+class _Action(_Framed):
+    action: Any
+
+
+class _Entry(_Action, total=False):
+    size: Any
+    addr: Any
+    stream: Any
+    time_us: Any
+    pool_id: Any
+    device_free: Any
+    category: Any
+
+
+class _State(_Framed):
+    state: Any
+
+
+class _Block(_State, total=False):
+    size: Any
+    address: Any
+    requested_size: Any
+    history: Any
+
+
+class _Extent(TypedDict):
+    total_size: Any
+
+
+class _Segment(_Extent, total=False):
+    device: Any
+    address: Any
+    stream: Any
+    segment_type: Any
+    segment_pool_id: Any
+    is_expandable: Any
+    blocks: list[_Block]
+
+
+class _Snapshot(TypedDict, total=False):
+    segments: list[_Segment] | None
+    device_traces: list[list[_Entry]] | None
+    allocator_settings: Any
+
+
+def loader(source: Source) -> Callable[[Source], Any] | None:
+    """The function that loads this file, if it looks like a snapshot."""
+    if _PICKLE.match(source.head):
+        return _load_pickle
+    if _JSON.match(source.head_text) and '"traceEvents"' not in source.head_text:
+        return _load_json
+    return _load_page if _PAGE.match(source.head_text) else None
+
+
+def _load_pickle(source: Source) -> Any:
+    with source.open() as stream:
+        return load_plain(stream, source.name)
+
+
+def _load_json(source: Source) -> Any:
+    return decode_json(source, _Snapshot | list[_Segment], "snapshot")
+
+
+def _load_page(source: Source) -> Any:
+    page = source.read_utf8()
+    payload = _PAYLOAD.search(page)
+    if not payload:
+        raise source.error("the page holds no snapshot, or is cut short")
+    if _PAYLOAD.search(page, payload.end()):
+        raise source.error("the page holds several snapshots: save each as a pickle of its own")
+    try:
+        data = binascii.a2b_base64(memoryview(page)[payload.start(1) : payload.end(1)])
+    except binascii.Error as error:
+        raise source.error(f"the snapshot in the page is damaged ({error})") from None
+    del page, payload
+    return load_plain(io.BytesIO(data), source.name)

@@ -1,0 +1,254 @@
+"""Lays a snapshot's starting state and entries out as the events of a trace."""
+
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.formats.snapshot.lifetimes import (
+    Lifetimes,
+    find_lifetimes,
+    start_block_sizes,
+)
+from jitalloc.formats.snapshot.releases import program_releases
+from jitalloc.formats.snapshot.segments import (
+    Rewound,
+    count_homeless,
+    holder,
+    pools_of_entries,
+    rewind_segments,
+)
+from jitalloc.formats.snapshot.settings import Settings, read_settings
+from jitalloc.formats.snapshot.tables import (
+    FREE_REQUESTED,
+    MAP,
+    OOM,
+    OTHER,
+    SEGMENT_ALLOC,
+    Snapshot,
+)
+from jitalloc.traces.origin import FAILURE, SYSTEM_CALL, UNKNOWN, Origin, Recording
+from jitalloc.traces.trace import Trace, assemble
+from jitalloc.units import MAX_SIZE
+
+NO_HISTORY = (
+    "The snapshot holds {}, so this is its final state. To record history, call "
+    "torch.cuda.memory._record_memory_history(max_entries=1_000_000) before the work."
+)
+UNKNOWN_ACTIONS = "skipped entries of an unknown kind"
+_BEFORE = -1
+"""The place of the starting state among the entries."""
+_SAMPLE = 32
+
+
+def build_trace(snapshot: Snapshot) -> Trace:
+    """The blocks alive at the start, in address order, and then the recorded events."""
+    settings = read_settings(snapshot.settings, snapshot.source)
+    rewound = rewind_segments(snapshot, settings)
+    lives = find_lifetimes(snapshot)
+    releases = program_releases(snapshot, rewound, settings)
+    events = _Events(snapshot, rewound, lives, releases)
+    recording = _recording(snapshot, settings, rewound, lives, events)
+
+    action = snapshot.entries.action
+    if OTHER in action:
+        snapshot.repairs[UNKNOWN_ACTIONS] = int(np.sum(action == OTHER))
+    if len(action) <= 1:
+        snapshot.notes.append(NO_HISTORY.format("only one entry" if len(action) else "no history"))
+    origin = Origin(
+        snapshot.source,
+        "torch-snapshot",
+        snapshot.device,
+        tuple(snapshot.stacks.stacks),
+        recording,
+        dict(snapshot.repairs),
+        tuple(snapshot.notes),
+    )
+    return assemble(events.columns, origin)
+
+
+def _at(values: np.ndarray, index: np.ndarray, otherwise: Any) -> np.ndarray:
+    """`values[index]`, with `otherwise` where the index is `UNKNOWN`."""
+    return np.where(index == UNKNOWN, otherwise, values[index] if len(values) else 0)
+
+
+class _Events:
+    """The columns of the trace, and where each entry falls among its events."""
+
+    def __init__(
+        self, snapshot: Snapshot, rewound: Rewound, lives: Lifetimes, releases: list[slice]
+    ) -> None:
+        entries, segments = snapshot.entries, snapshot.segments
+        self._snapshot, self._rewound, self._releases = snapshot, rewound, releases
+        pool = pools_of_entries(snapshot, rewound)
+        block = np.arange(len(lives.born))
+        known_by = np.where(lives.born == UNKNOWN, lives.freed, lives.born)
+        segment = _at(snapshot.blocks.segment, lives.final, UNKNOWN)
+        stream = _at(entries.stream, known_by, _at(segments["stream"], segment, 0))
+        home_pool = _at(rewound.start["pool"], holder(rewound.start, lives.address), 0)
+        freed = block[lives.freed != UNKNOWN]
+        ooms = np.flatnonzero(entries.action == OOM)
+        released = [
+            (rewound.calls[rows.start], each)
+            for rows in releases
+            for each in [*sorted(set(rewound.pool[rows].tolist()) - {0}), 0]
+        ]
+        release_entry, release_pool = np.array(released, np.int64).reshape(-1, 2).T
+
+        # A free that was not recorded stands at the allocation that reveals it, and must lead.
+        parts: list[dict[str, Any]] = [
+            {"entry": lives.freed[freed], "op": OP_FREE, "id": freed, "stream": stream[freed]},
+            {"entry": release_entry, "op": OP_RELEASE, "pool": release_pool},
+            {
+                "entry": ooms,
+                "op": OP_ALLOC,
+                "id": len(block) + np.arange(len(ooms)),
+                "size": entries.size[ooms],
+                "stream": entries.stream[ooms],
+                "pool": pool[ooms],
+                "stack": self._stacks_of(ooms),
+            },
+            {
+                "entry": np.where(lives.born == UNKNOWN, _BEFORE, lives.born),
+                "op": OP_ALLOC,
+                "id": block,
+                "size": lives.requested,
+                "stream": stream,
+                "pool": _at(pool, lives.born, home_pool),
+                "stack": self._stacks_of_blocks(lives),
+                "address": lives.address,
+            },
+        ]
+
+        def joined(name: str, blank: int = 0) -> np.ndarray:
+            return np.concatenate(
+                [np.broadcast_to(part.get(name, blank), len(part["entry"])) for part in parts]
+            )
+
+        entry = joined("entry")
+        order = np.argsort(entry, kind="stable")
+        self._entry = entry[order]
+        names = ("op", "id", "size", "stream", "pool", "stack")
+        self.columns = {name: joined(name)[order] for name in names}
+        self.columns["address"] = joined("address", UNKNOWN)[order]
+        self.columns["time"] = _at(entries.time, self._entry, UNKNOWN)
+        parts[-1]["free_requested"] = self._delays(lives)
+        self.columns["free_requested"] = joined("free_requested", UNKNOWN)[order]
+
+    def before(self, entries: np.ndarray) -> np.ndarray:
+        """The number of events that come before each entry."""
+        return np.searchsorted(self._entry, entries)
+
+    def _stacks_of(self, entries: np.ndarray) -> list[int]:
+        return self._snapshot.stacks.numbers(
+            self._snapshot.entries.records.some(entries).values("frames")
+        )
+
+    def _stacks_of_blocks(self, lives: Lifetimes) -> np.ndarray:
+        snapshot, stack = self._snapshot, np.zeros(len(lives.born), np.int64)
+        new = np.flatnonzero(lives.born != UNKNOWN)
+        new = new[np.argsort(lives.born[new])]  # in the order in which they lie in memory
+        stack[new] = self._stacks_of(lives.born[new])
+        old = lives.born == UNKNOWN
+        kept = np.flatnonzero(old & (lives.final != UNKNOWN))
+        stack[kept] = [snapshot.stacks.number(snapshot.blocks.frames[i]) for i in lives.final[kept]]
+
+        # With context="alloc" a free carries the stack of its allocation, not one of its own.
+        gone = np.flatnonzero(old & (lives.freed != UNKNOWN))
+        paired = new[(lives.freed[new] != UNKNOWN) & (stack[new] != 0)][:_SAMPLE]
+        if len(gone) and len(paired):
+            pairs = zip(lives.freed[paired], stack[paired], strict=True)
+            if all(snapshot.stacks.number(snapshot.entries.frames(i)) == own for i, own in pairs):
+                stack[gone] = self._stacks_of(lives.freed[gone])
+        return stack
+
+    def _delays(self, lives: Lifetimes) -> np.ndarray:
+        """For each block whose free was delayed, the number of events before the program let go."""
+        snapshot = self._snapshot
+        old, unasked = lives.born == UNKNOWN, lives.let_go == UNKNOWN
+        pending = _at(snapshot.blocks.pending, lives.final, False).astype(bool)
+        asks = FREE_REQUESTED in snapshot.entries.action  # skip_actions can leave them all out
+        from_start = old & unasked & (pending | (lives.freed == 0) | (asks & (lives.freed > 0)))
+        let_go = self.before(np.where(from_start, 0, lives.let_go))
+        delayed = ~unasked & ((lives.freed == UNKNOWN) | (self.before(lives.freed) > let_go))
+        return np.select([from_start | delayed, pending], [let_go, len(self._entry)], UNKNOWN)
+
+    def system_calls(self) -> np.ndarray:
+        """Each call belongs to its release, or else to the allocation that follows it."""
+        calls = self._rewound.calls
+        allocs = np.flatnonzero(self.columns["op"] == OP_ALLOC)
+        event = np.append(allocs, UNKNOWN)[np.searchsorted(allocs, self.before(calls))]
+        for rows in self._releases:
+            event[rows] = self.before(calls[rows.start] + 1) - 1
+        table = np.zeros(len(calls), SYSTEM_CALL)
+        table["event"], table["change"] = event, self._rewound.change
+        table["address"] = self._snapshot.entries.address[calls]
+        return table[event != UNKNOWN]
+
+
+def _recording(
+    snapshot: Snapshot, settings: Settings, rewound: Rewound, lives: Lifetimes, events: _Events
+) -> Recording:
+    entries = snapshot.entries
+    old = Lifetimes(*(column[lives.born == UNKNOWN] for column in lives))
+    start_blocks, misplaced = start_block_sizes(snapshot, old, rewound.start, settings)
+    calls = events.system_calls()
+
+    ooms = np.flatnonzero(entries.action == OOM)
+    failures = np.zeros(len(ooms), FAILURE)
+    failures["event"] = events.before(ooms)
+    failures["device_free"] = np.maximum(
+        entries.records.some(ooms).integers("device_free", UNKNOWN), UNKNOWN
+    )
+    capacity = None
+    if len(ooms) and 0 <= failures["device_free"][0] <= MAX_SIZE:
+        reserved = np.append(rewound.reserved_before, snapshot.segments["size"].sum())
+        at_failure = reserved[np.searchsorted(rewound.calls, ooms[0])]
+        capacity = min(int(at_failure + failures["device_free"][0]), MAX_SIZE)
+
+    changed, switched = _with_expandable(snapshot, settings, rewound)
+    if snapshot.invented or not snapshot.has_layout:
+        missing = "the allocator's segments, which profile_plot only invents"
+        missing = missing if snapshot.invented else "the allocator's final state"
+        return Recording(
+            "torch-caching", changed, start_blocks=start_blocks, failures=failures, missing=missing
+        )
+    lacks = {
+        "some entries of blocks (was recording paused, or skip_actions set?)": snapshot.repairs,
+        "some entries of segments (was recording paused, or skip_actions set?)": (
+            rewound.misfits or count_homeless(snapshot, rewound)
+        ),
+        "a starting state whose blocks fit into its segments": misplaced,
+        "the allocation that its last segment was for": len(calls) < len(rewound.calls),
+        "the moment at which expandable_segments was changed": switched,
+    }
+    return Recording(
+        "torch-caching",
+        changed,
+        capacity,
+        rewound.peak_reserved,
+        rewound.start,
+        start_blocks,
+        calls,
+        failures,
+        missing="; ".join(what for what, lacking in lacks.items() if lacking),
+    )
+
+
+def _with_expandable(
+    snapshot: Snapshot, settings: Settings, rewound: Rewound
+) -> tuple[dict[str, Any], bool]:
+    """The settings, with `expandable_segments` as the allocator behaved, and whether it changed.
+
+    Old snapshots record no settings, and a platform without expandable segments ignores that one.
+    """
+    action = snapshot.entries.action[rewound.calls[rewound.pool == 0]]
+    maps, mallocs = MAP in action, SEGMENT_ALLOC in action
+    changed = dict(settings.changed)
+    expandable = changed.pop("expandable_segments", False)
+    ordinary_pools = snapshot.segments[snapshot.segments["pool"] == 0]
+    if maps != mallocs:
+        expandable = maps
+    elif len(ordinary_pools) and (snapshot.settings is None or expandable):
+        expandable = ordinary_pools["expandable"].any()
+    return changed | ({"expandable_segments": True} if expandable else {}), maps and mallocs

@@ -1,0 +1,263 @@
+"""One device of a snapshot, of any generation, as checked columns."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitalloc.errors import TraceError
+from jitalloc.formats.devices import CPU, Activity, choose_device, device_name
+from jitalloc.formats.snapshot.records import Records
+from jitalloc.formats.snapshot.stacks import StackTable
+from jitalloc.traces.origin import SEGMENT, UNKNOWN
+
+MAX_DEVICES = 1024
+_SEQUENCES = (list, tuple)
+
+ALLOC, OOM, FREE_REQUESTED, FREE, SEGMENT_ALLOC, MAP, SEGMENT_FREE, UNMAP, REMARK, OTHER = range(10)
+_ACTIONS = {
+    "alloc": ALLOC,
+    "oom": OOM,
+    "free_requested": FREE_REQUESTED,
+    "free_completed": FREE,
+    "free": FREE,
+    "segment_alloc": SEGMENT_ALLOC,
+    "segment_map": MAP,
+    "segment_free": SEGMENT_FREE,
+    "segment_unmap": UNMAP,
+    "snapshot": REMARK,
+    "annotate": REMARK,
+}
+_ACTIVE, _PENDING, _INACTIVE, _NO_STATE = range(4)
+_STATES = {
+    "active_allocated": _ACTIVE,
+    "active_pending_free": _PENDING,
+    "active_awaiting_free": _PENDING,
+    "inactive": _INACTIVE,
+}
+
+
+class Entries(NamedTuple):
+    """What the allocator did, oldest first."""
+
+    records: Records
+    action: np.ndarray
+    address: np.ndarray
+    size: np.ndarray
+    stream: np.ndarray
+    pool: np.ndarray
+    """`UNKNOWN` where the entry does not say."""
+    time: np.ndarray
+
+    def frames(self, entry: int) -> Any:
+        return self.records.rows[entry].get("frames")
+
+
+class Blocks(NamedTuple):
+    """The blocks in use when the snapshot was taken."""
+
+    address: np.ndarray
+    size: np.ndarray
+    requested: np.ndarray
+    pending: np.ndarray
+    segment: np.ndarray
+    frames: list[Any]
+
+
+@dataclass
+class Snapshot:
+    """One device. Streams and pools are numbered from 0, which is the default one."""
+
+    source: str
+    device: str
+    entries: Entries
+    segments: np.ndarray
+    """The final segments, in address order."""
+    blocks: Blocks
+    settings: Any
+    stacks: StackTable
+    has_layout: bool
+    """Whether the file has a final state at all."""
+    invented: bool
+    """Whether `profile_plot` made it up from a profiler run."""
+    notes: list[str]
+    repairs: Counter[str] = field(default_factory=Counter)
+
+
+def tabulate(data: Any, source: str, wanted: int | str | None) -> Snapshot:
+    """The columns of the wanted device, or of the one that matters most."""
+    if isinstance(data, list | tuple):
+        data = {"segments": data}
+    if not isinstance(data, Mapping) or not ("segments" in data or "device_traces" in data):
+        raise TraceError(f"{source}: it is not a PyTorch snapshot: it has no segments")
+    all_segments = Records(_list(data, "segments", source), _places(f"{source}, segment"))
+    owner = all_segments.integers("device", 0)
+    all_segments.refuse((owner < 0) | (owner >= MAX_DEVICES), "device is not a device's index")
+    traces = _device_traces(_list(data, "device_traces", source), source)
+    actions = [trace.codes("action", _ACTIONS, OTHER) for trace in traces]
+    invented = not any(all_segments.values("segment_type")) and any(
+        "category" in row for trace in traces for row in trace.rows[:1]
+    )
+
+    reserved = np.bincount(owner, all_segments.sizes("total_size"), MAX_DEVICES)
+    busy = {index for index, trace in enumerate(traces) if len(trace)}
+    indices = {
+        CPU if invented and index == len(traces) - 1 else device_name(index): index
+        for index in sorted(busy.union(owner.tolist()))
+    } or {device_name(wanted or 0): 0}
+    nothing = np.zeros(0, np.uint8)
+    present = {}
+    for name, index in indices.items():
+        action = actions[index] if index in busy else nothing
+        present[name] = Activity(OOM in action, len(action), int(reserved[index]))
+    device, notes = choose_device(source, present, wanted)
+    index = indices[device]
+
+    mine = np.flatnonzero(owner == index)
+    records = all_segments.some(mine[np.argsort(all_segments.addresses("address")[mine])])
+    trace, action = (
+        (traces[index], actions[index]) if index in busy else (Records((), str), nothing)
+    )
+    streams = _number_streams(records, trace)
+    pools = _number_pools((records, "segment_pool_id"), (trace, "pool_id"))
+    segments = _segments(records, streams[0], np.maximum(pools[0], 0))
+    return Snapshot(
+        source,
+        device,
+        _entries(trace, action, streams[1], pools[1]),
+        segments,
+        _blocks(records, segments),
+        data.get("allocator_settings"),
+        StackTable(source),
+        has_layout=data.get("segments") is not None,
+        invented=invented,
+        notes=list(notes),
+    )
+
+
+def _places(kind: str) -> Callable[[int], str]:
+    return lambda row: f"{kind} {row}"
+
+
+def _list(data: Mapping[str, Any], key: str, source: str) -> Sequence[Any]:
+    value = data.get(key)
+    if not isinstance(value, list | tuple | None):
+        raise TraceError(f"{source}: {key} is not a list")
+    return value or ()
+
+
+def _are_distinct_lists(lists: Sequence[Any]) -> bool:
+    """A pickle can name one long list many times over, at two bytes a time."""
+    filled = [id(each) for each in lists if each]
+    return all(isinstance(each, list | tuple) for each in lists) and len({*filled}) == len(filled)
+
+
+def _device_traces(lists: Sequence[Any], source: str) -> list[Records]:
+    if len(lists) > MAX_DEVICES:
+        raise TraceError(f"{source}: it has more than the limit of {MAX_DEVICES:,} devices")
+    if not _are_distinct_lists(lists):
+        raise TraceError(f"{source}: device_traces must hold a list of its own for each device")
+    return [Records(rows, _places(f"{source}, device {i}, entry")) for i, rows in enumerate(lists)]
+
+
+def _number_streams(*tables: Records) -> list[np.ndarray]:
+    handles = [table.integers("stream", 0).view(np.uint64) for table in tables]
+    known = np.unique(np.concatenate([np.zeros(1, np.uint64), *handles]))
+    return [np.searchsorted(known, column) for column in handles]
+
+
+def _number_pools(*tables: tuple[Records, str]) -> list[np.ndarray]:
+    columns = []
+    for table, key in tables:
+        ids = table.values(key)
+        if set(map(type, ids)) <= {type(None)}:
+            ids = []
+        for row, pair in enumerate(ids):
+            if (
+                type(pair) in _SEQUENCES
+                and len(pair) == 2
+                and type(pair[0]) is type(pair[1]) is int
+            ):
+                ids[row] = tuple(pair)
+            elif pair is not None:
+                raise table.error(row, f"{key} is not a pair of numbers")
+        columns.append(ids)
+    private = sorted(set(chain(*columns)) - {None, (0, 0)})
+    numbers = {None: UNKNOWN, (0, 0): 0} | {pair: n for n, pair in enumerate(private, start=1)}
+    return [
+        np.fromiter(map(numbers.__getitem__, ids), np.int64)
+        if ids
+        else np.full(len(table), UNKNOWN)
+        for ids, (table, _) in zip(columns, tables, strict=True)
+    ]
+
+
+def _entries(trace: Records, action: np.ndarray, stream: np.ndarray, pool: np.ndarray) -> Entries:
+    address = trace.addresses("addr", UNKNOWN)
+    placed = (action != OOM) & (action < REMARK)
+    trace.refuse(placed & (address == UNKNOWN), "addr is missing")
+    size = trace.sizes("size", 0)
+    for row in np.flatnonzero((size == 0) & (action < REMARK)).tolist():
+        if trace.rows[row].get("size") is None:
+            raise trace.error(row, "size is missing")
+    time = np.maximum(trace.integers("time_us", UNKNOWN), UNKNOWN)
+    return Entries(trace, action, np.where(placed, address, UNKNOWN), size, stream, pool, time)
+
+
+def _segments(records: Records, stream: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    table = np.zeros(len(records), SEGMENT)
+    table["address"], table["size"] = records.addresses("address"), records.sizes("total_size")
+    table["stream"], table["pool"] = stream, pool
+    table["small"] = [kind == "small" for kind in records.values("segment_type")]
+    table["expandable"] = [bool(flag) for flag in records.values("is_expandable")]
+    records.refuse(table["size"] == 0, "total_size is 0")
+    records.refuse(np.diff(table["address"]) < table["size"][:-1], "it overlaps the next segment")
+    return table
+
+
+def _blocks(records: Records, segments: np.ndarray) -> Blocks:
+    lists = records.values("blocks", ())
+    if not _are_distinct_lists(lists):
+        raise records.error(0, "each segment must have a list of blocks of its own")
+    counts = np.array([len(each) for each in lists], np.int64)
+    segment = np.repeat(np.arange(len(lists)), counts)
+    first = (np.cumsum(counts) - counts)[segment]
+    blocks = Records(
+        list(chain.from_iterable(lists)),
+        lambda row: f"{records.place(segment[row])}, block {row - first[row]}",
+    )
+    size, state = blocks.sizes("size"), blocks.codes("state", _STATES, _NO_STATE)
+    blocks.refuse(state == _NO_STATE, f"state is none of {', '.join(_STATES)}")
+
+    before = np.cumsum(size) - size
+    base = segments["address"][segment]
+    address = blocks.addresses("address", UNKNOWN)
+    address = np.where(address == UNKNOWN, base + before - before[first], address)
+    outside = (address < base) | (address > base + segments["size"][segment] - size)
+    live = np.flatnonzero((state != _INACTIVE) & (size > 0))
+    blocks.refuse(outside & (state != _INACTIVE), "it lies outside its segment")
+    live = live[np.argsort(address[live], kind="stable")]
+    overlaps = live[:-1][np.diff(address[live]) < size[live[:-1]]]
+    if len(overlaps):
+        raise blocks.error(overlaps[0], "it overlaps the next block")
+
+    asked = Records(
+        [_request(blocks.rows[row]) for row in live.tolist()], lambda row: blocks.place(live[row])
+    )
+    requested = asked.sizes("requested_size", 0)
+    requested = np.where((requested > 0) & (requested <= size[live]), requested, size[live])
+    pending = state[live] == _PENDING
+    return Blocks(
+        address[live], size[live], requested, pending, segment[live], asked.values("frames")
+    )
+
+
+def _request(block: dict[str, Any]) -> dict[str, Any]:
+    """The oldest snapshots keep a block's request and stack in its `history`."""
+    history = block.get("history")
+    if isinstance(history, list | tuple) and history and isinstance(history[0], dict):
+        return {"requested_size": history[0].get("real_size"), "frames": history[0].get("frames")}
+    return block

@@ -1,0 +1,1 @@
+"""Traces and lifetimes as tables: CSV, Parquet and tables in memory."""

@@ -1,0 +1,138 @@
+"""Moves a trace's columns between Arrow and NumPy, with no Python for each event."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jitalloc.compiled.jit import entry
+from jitalloc.engine.ops import OP_ALLOC, OP_NAMES, OP_RELEASE
+from jitalloc.traces.columns import NO_OP, OPTIONAL, op_code
+
+OP_TYPE = pa.dictionary(pa.int8(), pa.string())
+_OP_KEYS = np.array([int.from_bytes(b"\1" + name.encode(), "big") for name in OP_NAMES], np.int64)
+_OP_NAMES = pa.StringArray.from_buffers(  # `pa.array` would import pandas
+    len(OP_NAMES),
+    pa.py_buffer(np.cumsum([0, *map(len, OP_NAMES)], dtype=np.int32)),
+    pa.py_buffer("".join(OP_NAMES).encode()),
+)
+
+
+def numpy_columns(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Integer arrays where the values allow it; otherwise objects, for `assemble` to judge."""
+    op = _ops(columns["op"])
+    result = {"op": op}
+    for name, column in columns.items():
+        if name != "op":
+            result[name] = _values(name, column, op)
+    return result
+
+
+def _objects(column: Any) -> np.ndarray:
+    if pa.types.is_dictionary(column.type) and len(column):
+        return np.concatenate([_looked_up(part) for part in _parts(column)])
+    if pa.types.is_decimal(column.type) or pa.types.is_temporal(column.type):
+        column = column.cast(pa.string())
+    return np.fromiter(column.to_pylist(), object, len(column))
+
+
+def _looked_up(part: Any) -> np.ndarray:
+    """Each of a dictionary's values is made once, however often it is used."""
+    values = np.append(_objects(part.dictionary), np.array([None]))
+    return values[np.where(_missing(part), -1, _numbers(part.indices).astype(np.int64))]
+
+
+def _missing(column: Any) -> np.ndarray:
+    return _numbers(column.is_null().cast(pa.uint8())).view(bool)
+
+
+def _parts(column: Any) -> list[Any]:
+    return column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+
+
+def _numbers(column: Any) -> np.ndarray:
+    """A column of numbers without nulls. Unlike `to_numpy`, this never imports pandas."""
+    kind = "f" if pa.types.is_floating(column.type) else str(column.type)[0]
+    dtype = np.dtype(f"{kind}{column.type.byte_width}")
+    arrays = [
+        np.frombuffer(part.buffers()[1], dtype, len(part), part.offset * dtype.itemsize)
+        for part in _parts(column)
+        if len(part)
+    ]
+    return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, dtype), *arrays])
+
+
+def _usual_ops(words: Any) -> np.ndarray:
+    """The code of each word that is spelled as in `OP_NAMES`, and `NO_OP` for the others."""
+    _, offsets, text = words.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(words) + 1, 4 * words.offset)
+    op = np.empty(len(words), np.uint8)
+    _match_words(ends, np.frombuffer(text or b"", np.uint8), _OP_KEYS, op)
+    return op
+
+
+@entry
+def _match_words(ends: np.ndarray, text: np.ndarray, keys: np.ndarray, op: np.ndarray) -> None:
+    for row in range(len(op)):
+        key = np.int64(1)
+        for at in range(ends[row], min(ends[row + 1], ends[row] + 8)):
+            key = key << 8 | np.int64(text[at])
+        is_short = ends[row + 1] - ends[row] < 8
+        op[row] = NO_OP
+        for code in range(len(keys)):
+            op[row] = code if is_short and key == keys[code] else op[row]
+
+
+def _ops(column: Any) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return column
+    if column.null_count or not len(column):
+        return _objects(column)
+    if pa.types.is_integer(column.type):
+        return _numbers(column)
+    if column.type in (pa.binary(), pa.string()):
+        op = np.concatenate([_usual_ops(part) for part in _parts(column) if len(part)])
+        if op.max() < NO_OP:
+            return op
+    if column.type in (pa.binary(), pa.string(), pa.large_string()):
+        column = column.dictionary_encode()
+    if not pa.types.is_dictionary(column.type):
+        return _objects(column)
+    codes = []
+    for part in _parts(column):
+        known = np.array([op_code(word) for word in part.dictionary.to_pylist()], np.uint8)
+        codes.append(known.take(_numbers(part.indices)))
+    op = np.concatenate(codes)
+    return _objects(column) if op.max() == NO_OP else op
+
+
+def _values(name: str, column: Any, op: np.ndarray) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return column
+    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        return _objects(column)
+    if not column.null_count:
+        return _numbers(column)
+    missing = _missing(column)
+    if name not in OPTIONAL:
+        needed = op == OP_ALLOC if name == "size" else op != OP_RELEASE
+        if op.dtype == object or (missing & needed).any():
+            return _objects(column)
+    numbers = _numbers(column)
+    numbers = numbers.astype(
+        np.int64 if name in OPTIONAL and numbers.dtype.kind == "u" else numbers.dtype
+    )
+    numbers[missing] = OPTIONAL.get(name, 0)
+    return numbers
+
+
+def _array(values: np.ndarray) -> Any:
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+def arrow_table(columns: Mapping[str, np.ndarray], names: Sequence[str]) -> Any:
+    """The named columns as a table, with ops as text."""
+    op = pa.DictionaryArray.from_arrays(_array(columns["op"].view(np.int8)), _OP_NAMES)
+    return pa.table([op if name == "op" else _array(columns[name]) for name in names], names=names)

@@ -1,0 +1,177 @@
+"""CSV with the columns `op,id,size[,stream]`.
+
+PyArrow parses each block of a large file that is regular. Python's `csv` takes the other blocks,
+and small files, which are read before PyArrow could be imported.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from jitalloc.files.source import Source
+from jitalloc.formats.streaming import Batch, read_batches
+from jitalloc.formats.tables import delimited
+from jitalloc.formats.tables.delimited import Header
+from jitalloc.formats.tables.names import EVENT, REPLAYED
+from jitalloc.formats.tables.numbers import plain_numbers
+from jitalloc.traces.columns import NO_OP, OPTIONAL, Places, Unshared, op_code, op_codes
+from jitalloc.traces.origin import Origin
+from jitalloc.traces.trace import Trace
+from jitalloc.units import KiB
+
+ARROW_FROM = 512 * KiB
+MOST_THREADS = 16
+ALWAYS_WRITTEN, WRITTEN = (*EVENT, "stream"), REPLAYED
+
+
+def _header(source: Source, lacking: int = 0) -> Header | None:
+    return delimited.find_header(source, EVENT, REPLAYED[len(EVENT) :], lacking)
+
+
+def matches(source: Source) -> bool:
+    return _header(source) is not None
+
+
+def explain_mismatch(source: Source) -> None:
+    """Raise the error for a file that is nearly a CSV trace, if this is one."""
+    if header := _header(source, lacking=1):
+        delimited.check_header(source, header, EVENT)
+    _refuse_events(source, source.head_text.split("\n")[:20])
+
+
+def _refuse_events(source: Source, lines: list[str]) -> None:
+    for number, line in enumerate(lines, 1):
+        for _, cells in delimited.splits(line):
+            if len(cells) > 2 and op_code(cells[0]) != NO_OP and cells[2].strip().isdigit():
+                raise source.error("there is no header, such as op,id,size, above this row", number)
+
+
+def _places(source: Source, lines: Sequence[int]) -> Places:
+    return Places(source.name, lambda event: f"line {lines[event]}")
+
+
+def batches(source: Source) -> Iterator[Batch]:
+    """The rows, some MiB of text at a time."""
+    header = _header(source)
+    if header is None:
+        raise source.error("there is no header, such as op,id,size")
+    delimited.check_header(source, header, EVENT)
+    _refuse_events(source, source.head_text.split("\n", header.line)[: header.line - 1])
+    line = header.line + 1
+    for block, columns in _parsed_ahead(delimited.body(source, header), header):
+        lines: Sequence[int]
+        if columns:
+            lines = range(line, line + len(columns["op"]))
+            line += len(lines)
+        else:
+            cells, numbers = delimited.cells_of(source, header, block, line)
+            lines = np.array(numbers)  # type: ignore[assignment]
+            columns = _parse_cells(cells, header, _places(source, lines))
+            line += block.count(b"\n")
+        yield Unshared(columns), _places(source, lines)
+
+
+def _parsed_ahead(
+    blocks: Iterator[bytes], header: Header
+) -> Iterator[tuple[bytes, dict[str, np.ndarray] | None]]:
+    """Each block with `_parse_regular` of it, which threads work out while the next are read."""
+    first = list(itertools.islice(blocks, 2))
+    if sum(map(len, first)) < ARROW_FROM:
+        yield from ((block, None) for block in itertools.chain(first, blocks))
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    import pyarrow as pa
+
+    threads = min(pa.cpu_count(), MOST_THREADS)
+    waiting: deque[tuple[bytes, Future[dict[str, np.ndarray] | None]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for block in itertools.chain(first, blocks):
+            waiting.append((block, pool.submit(_parse_regular, block, header)))
+            if len(waiting) > 2 * threads:
+                yield waiting[0][0], waiting.popleft()[1].result()
+        yield from ((block, future.result()) for block, future in waiting)
+
+
+def _parse_regular(block: bytes, header: Header) -> dict[str, np.ndarray] | None:
+    """The columns, if every line is an event that is written in integers."""
+    import pyarrow as pa
+    from pyarrow import csv
+
+    from jitalloc.formats.tables.arrow import numpy_columns
+
+    if block.isspace():
+        return None
+    names = list(map(str, range(len(header.cells))))
+    types = {str(at): pa.int64() for at in header.positions.values()}
+    types[str(header.positions["op"])] = pa.binary()
+    try:
+        table = csv.read_csv(
+            pa.BufferReader(_own_copy(block)),
+            csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
+            csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False),
+            csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if b'"' in block and len(table) != block.count(b"\n") + (not block.endswith(b"\n")):
+        return None
+    columns = numpy_columns({name: table[str(at)] for name, at in header.positions.items()})
+    if any(column.dtype == object for column in columns.values()):
+        return None
+    return {n: c for n, c in columns.items() if n in EVENT or (c != OPTIONAL[n]).any()}
+
+
+def _own_copy(block: bytes) -> Any:
+    """Arrow's threads may drop a buffer after Python has shut down, so it must not be Python's."""
+    import pyarrow as pa
+
+    buffer = pa.allocate_buffer(len(block))
+    np.frombuffer(buffer, np.uint8)[:] = np.frombuffer(block, np.uint8)
+    return buffer
+
+
+def _parse_cells(
+    cells: Mapping[str, list[str]], header: Header, places: Places
+) -> dict[str, np.ndarray]:
+    columns = {"op": op_codes(np.array(cells["op"], object), places)}
+    for name in list(cells)[1:]:
+        texts = cells[name]
+        try:
+            columns[name] = np.fromiter(map(int, texts), np.int64, len(texts))
+        except (ValueError, OverflowError):
+            if name != "id":
+                texts = plain_numbers(name, texts, header.delimiter, places)
+            columns[name] = np.array(texts, object)
+    return columns
+
+
+def describe(source: Source) -> tuple[Origin, int]:
+    """The origin and the number of events, which takes one pass over the file."""
+    return _origin(source), sum(len(columns["op"]) for columns, _ in batches(source))
+
+
+def _origin(source: Source) -> Origin:
+    return Origin(source=source.name, format="csv")
+
+
+def read(source: Source, device: int | str | None = None) -> Trace:
+    return read_batches(source, batches, _origin(source))
+
+
+def write(
+    file: IO[bytes], parts: Iterable[Mapping[str, np.ndarray]], names: Sequence[str], origin: Origin
+) -> None:
+    """Plain, unquoted rows. Streams are unsigned, as the handles that they stand for are."""
+    from pyarrow import csv
+
+    from jitalloc.formats.tables.arrow import arrow_table
+
+    file.write(",".join(names).encode() + b"\n")
+    options = csv.WriteOptions(include_header=False, quoting_style="none", batch_size=1 << 16)
+    for part in parts:
+        table = arrow_table({**part, "stream": part["stream"].view(np.uint64)}, names)
+        csv.write_csv(table, file, options)

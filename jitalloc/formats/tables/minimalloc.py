@@ -1,0 +1,148 @@
+"""MiniMalloc's CSV of lifetimes, `id,lower,upper,size`, and its plans, which add `offset`."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+from jitalloc.errors import ArgumentError
+from jitalloc.files.source import Source
+from jitalloc.formats.tables import delimited
+from jitalloc.formats.tables.numbers import plain_numbers
+from jitalloc.traces.columns import Places, checked_sizes, integers
+from jitalloc.traces.origin import Origin
+from jitalloc.traces.trace import Trace, assemble
+
+COLUMNS = ("id", "lower", "upper", "size")
+EMPTY_LIFETIMES = "dropped blocks whose lifetime is empty"
+
+_FORMULA = re.compile(r"'*\s*(?!-\d+$)[-=+@]")
+"""Text that a spreadsheet would run, or that looks like such text once it is escaped."""
+
+
+class Lifetimes(NamedTuple):
+    """Each block is live from `lower` up to, but not at, `upper`."""
+
+    ids: list[str]
+    lower: np.ndarray
+    upper: np.ndarray
+    size: np.ndarray
+
+
+def _header(source: Source, lacking: int = 0) -> delimited.Header | None:
+    return delimited.find_header(source, COLUMNS, ("alignment",), lacking)
+
+
+def matches(source: Source) -> bool:
+    return _header(source) is not None
+
+
+def explain_mismatch(source: Source) -> None:
+    """Raise the error for a file that lacks just one of the columns, if this is one."""
+    if header := _header(source, lacking=1):
+        delimited.check_header(source, header, COLUMNS)
+
+
+def _parse(source: Source) -> tuple[Lifetimes, np.ndarray, Places]:
+    header = _header(source) or _header(source, lacking=2)
+    if header is None:
+        raise source.error(f"there is no header {','.join(COLUMNS)}")
+    delimited.check_header(source, header, COLUMNS)
+    cells: dict[str, list[str]] = {name: [] for name in header.found}
+    lines: list[int] = []
+    first = header.line + 1
+    for block in delimited.body(source, header):
+        columns, numbers = delimited.cells_of(source, header, block, first)
+        for name, column in columns.items():
+            cells[name] += column
+        lines += numbers
+        first += block.count(b"\n")
+    places = Places(source.name, lambda row: f"line {lines[row]}")
+
+    ids = [cell.strip() for cell in cells.pop("id")]
+    ids = [id[1:] if id[:1] == "'" and _FORMULA.match(id) else id for id in ids]
+    rows: dict[str, int] = {}
+    for row, id in enumerate(ids):
+        if not id:
+            raise places.error(row, "the id is missing")
+        if rows.setdefault(id, row) != row:
+            raise places.error(row, f"id {id!r} is listed twice (first on line {lines[rows[id]]})")
+    texts = {
+        name: np.array(plain_numbers(name, column, header.delimiter, places), object)
+        for name, column in cells.items()
+    }
+    lower, upper = (integers(name, texts[name], places) for name in ("lower", "upper"))
+    if (upper < lower).any():
+        row = int(np.argmax(upper < lower))
+        raise places.error(row, f"upper {upper[row]} is less than lower {lower[row]}")
+    size = checked_sizes(texts["size"], np.full(len(ids), OP_ALLOC), places)
+    if (
+        len(ids) > 1
+        and ids[-1].lower().rstrip(":") in ("total", "sum", "grand total")
+        and size[-1] == size[:-1].sum()
+    ):
+        raise places.error(len(ids) - 1, "this row is a total and not a block; remove it")
+    alignment = integers("alignment", texts.get("alignment", np.empty(0)), places, blank=1)
+    return Lifetimes(ids, lower, upper, size), alignment, places
+
+
+def read_lifetimes(source: Any) -> Lifetimes:
+    """The ids, as text, and the `lower`, `upper` and `size` arrays of a path or open file.
+
+    Raises `TraceError`, naming the line. That includes what cannot be planned: an empty lifetime,
+    and an `alignment` that the sizes do not keep.
+    """
+    with Source(source) as opened:
+        lifetimes, alignment, places = _parse(opened)
+    empty = lifetimes.lower == lifetimes.upper
+    if empty.any():
+        problem = "the lifetime is empty; upper must be more than lower"
+        raise places.error(int(empty.argmax()), problem)
+    unit = int(np.gcd.reduce(lifetimes.size))
+    broken = unit % np.maximum(alignment, 1) != 0
+    if broken.any():
+        row = int(broken.argmax())
+        problem = f"alignment {alignment[row]} cannot be kept; round all sizes up to a multiple"
+        raise places.error(row, problem)
+    return lifetimes
+
+
+def read(source: Source, device: int | str | None = None) -> Trace:
+    """Blocks are numbered by row. At each moment the frees come before the allocations."""
+    (_, lower, upper, size), _, _ = _parse(source)
+    rows = np.flatnonzero(lower < upper)
+    order = np.argsort(np.concatenate([upper[rows], lower[rows]]), kind="stable")
+    ids = np.tile(rows, 2)[order]
+    columns = {"op": np.repeat([OP_FREE, OP_ALLOC], len(rows))[order], "id": ids, "size": size[ids]}
+    repairs = {EMPTY_LIFETIMES: len(size) - len(rows)} if len(rows) < len(size) else {}
+    return assemble(columns, Origin(source.name, "minimalloc", repairs=repairs))
+
+
+def write_plan(
+    path: str | os.PathLike[str],
+    ids: Sequence[object],
+    lower: ArrayLike,
+    upper: ArrayLike,
+    size: ArrayLike,
+    offsets: ArrayLike,
+) -> None:
+    """Save a plan whole or not at all. An id that looks like a formula gets a leading `'`."""
+    from jitalloc.files.output import packed_as, path_of, replacing
+
+    if path_of(path).lower().endswith(".parquet"):
+        raise ArgumentError(f"cannot write {path_of(path)}: a plan is written as CSV")
+    names = ["'" + id if _FORMULA.match(id) else id for id in map(str, ids)]
+    columns = [np.ravel(column).tolist() for column in (lower, upper, size, offsets)]
+    if any(len(column) != len(names) for column in columns):
+        raise ArgumentError("ids, lower, upper, size and offsets must have the same length")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([(*COLUMNS, "offset"), *zip(names, *columns, strict=True)])
+    with replacing(path) as file, packed_as(path_of(path), file) as output:
+        output.write(text.getvalue().encode(errors="backslashreplace"))

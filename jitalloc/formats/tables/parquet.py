@@ -1,0 +1,130 @@
+"""Parquet: our own files, which keep everything, and plain tables from elsewhere."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from jitalloc.errors import JitallocError
+from jitalloc.files.source import Source
+from jitalloc.formats.streaming import Batch, check_length, read_batches
+from jitalloc.formats.tables.names import EVENT
+from jitalloc.traces.columns import OPTIONAL, Places
+from jitalloc.traces.origin import Origin
+from jitalloc.traces.trace import Trace
+
+VERSION = 1
+VERSION_KEY, ORIGIN_KEY = b"jitalloc.version", b"jitalloc.origin"
+BATCH_EVENTS = 1 << 18
+ALWAYS_WRITTEN, WRITTEN = EVENT, (*EVENT, *OPTIONAL)
+
+
+def matches(source: Source) -> bool:
+    return source.head.startswith(b"PAR1")
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    path = source.unpacked_path()
+    try:
+        with pa.OSFile(path) as file:
+            options = {"thrift_string_size_limit": min(file.size(), 2**31 - 1)}
+            options |= {"pre_buffer": False, "page_checksum_verification": True}
+            first = pq.ParquetFile(file, **options)
+            text = [c.path for c in first.schema if c.physical_type == "BYTE_ARRAY"]
+            yield pq.ParquetFile(file, metadata=first.metadata, read_dictionary=text, **options)
+    except (JitallocError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError, ValueError, LookupError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise source.error(f"the Parquet file is cut short or damaged ({reason})") from None
+
+
+def _is_ours(source: Source, file: Any) -> bool:
+    version = (file.metadata.metadata or {}).get(VERSION_KEY)
+    if version is not None and not 1 <= int(version) <= VERSION:
+        raise source.error(
+            f"its format is version {int(version)}, and this jitalloc reads up to version "
+            f"{VERSION}; upgrade jitalloc"
+        )
+    return version is not None
+
+
+def describe(source: Source) -> tuple[Origin, int]:
+    """The origin and the number of events, from the footer alone."""
+    from jitalloc.formats.tables.origin_json import decode_origin
+
+    with _opened(source) as file:
+        metadata = file.metadata
+        events = metadata.num_rows
+        groups = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
+        if events != sum(groups) or min(groups, default=0) < 0:
+            raise ValueError("its counts of rows disagree")
+        if _is_ours(source, file):
+            return decode_origin(metadata.metadata[ORIGIN_KEY], source.name, events), events
+        return Origin(source=source.name, format="parquet"), events
+
+
+def batches(source: Source) -> Iterator[Batch]:
+    from jitalloc.formats.tables.arrow import numpy_columns
+    from jitalloc.formats.tables.table import choose_columns, columns_of
+
+    with _opened(source) as file:
+        header, ours = file.schema_arrow.names, _is_ours(source, file)
+        names = [header[at] for at in choose_columns(header, source.name).values()]
+        if ours:
+            names = [name for name in WRITTEN if name in header]
+        first = 0
+        for batch in file.iter_batches(BATCH_EVENTS, columns=names):
+            batch.validate(full=True)
+            if ours:
+                columns = numpy_columns(dict(zip(batch.schema.names, batch.columns, strict=True)))
+            else:
+                columns = columns_of(batch, source.name)
+            yield columns, _places(source, first)
+            first += len(batch)
+        if first != file.metadata.num_rows:
+            raise ValueError("it has not the rows that its footer counts")
+
+
+def _places(source: Source, first: int) -> Places:
+    return Places(source.name, lambda event: f"row {first + event}")
+
+
+def read(source: Source, device: int | str | None = None) -> Trace:
+    origin, events = describe(source)
+    check_length(source, events)
+    return read_batches(source, batches, origin)
+
+
+def write(
+    file: IO[bytes], parts: Iterable[Mapping[str, np.ndarray]], names: Sequence[str], origin: Origin
+) -> None:
+    """One row group for each part, and the origin in the footer."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from jitalloc.formats.tables.arrow import OP_TYPE, arrow_table
+    from jitalloc.formats.tables.origin_json import encode_origin
+
+    schema = pa.schema([(name, OP_TYPE if name == "op" else pa.int64()) for name in names])
+    rising = [name for name in names if name in ("id", "time", "free_requested")]
+    with pq.ParquetWriter(
+        file,
+        schema,
+        compression="zstd",
+        use_dictionary=[name for name in names if name not in rising],
+        column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
+        store_schema=False,
+        write_page_checksum=True,
+    ) as writer:
+        events = 0
+        for part in parts:
+            writer.write_table(arrow_table(part, names))
+            events += len(part["op"])
+        footer = {VERSION_KEY: str(VERSION), ORIGIN_KEY: encode_origin(origin, events)}
+        writer.add_key_value_metadata(footer)

@@ -1,0 +1,143 @@
+"""Three ways to lower a plan. Each is an endless series of attempts, which say if they helped."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.random import Generator
+
+from jitalloc.planning.cone import cut_cone
+from jitalloc.planning.exact import IMPOSSIBLE, PACKED, UNDECIDED, Packer, Style
+from jitalloc.planning.problem import Problem
+from jitalloc.planning.race import Race
+from jitalloc.planning.skyline import skyline
+
+_MOST_CELLS = 1 << 22
+"""The longest trail that packing a whole problem may be expected to need, for each thread."""
+_MOST_BUFFERS = 1 << 13
+"""Beyond this, a single descent through a whole problem takes seconds."""
+_CONE_SIZES = 32, 2048
+_STEPS_PER_BUFFER = 4
+"""The length of the shortest attempt."""
+_NOISE = 0.6
+"""The most that chance adds to a priority, which is a logarithm."""
+_MEMORY = 0.8
+_CONE_ATTEMPTS = 3
+_BOOST, _FADE = 1.2, 0.98
+"""In each refill, the factor on a section that is too high, and the power on every weight."""
+_SLICE = 1 << 20
+"""Buffers times steps between looks at the clock: some milliseconds."""
+
+
+def pack_whole(race: Race, random: Generator) -> Iterator[bool]:
+    """Search the whole problem, if it is small enough. Only this tactic can raise the bound.
+
+    The attempts' lengths follow Luby's series, so in the end one is long enough for a proof.
+    """
+    problem = race.problem
+    live = problem.live(np.ones_like(problem.size))
+    if (
+        len(problem.size) > _MOST_BUFFERS
+        or live[problem.first].sum() + 3 * live.sum() > _MOST_CELLS
+    ):
+        return
+    order = np.argsort(problem.first, kind="stable")
+    attempts = _Attempts(race, problem.take(order), np.zeros(problem.sections, np.int64), random)
+    while True:
+        height = _aim(race.goal, race.height, random)
+        verdict = attempts.run(height)
+        if verdict == IMPOSSIBLE:
+            race.rule_out(height)
+        elif verdict == PACKED:
+            race.offer(attempts.packer.offsets[np.argsort(order)])
+        yield verdict != UNDECIDED
+
+
+def pack_cones(race: Race, random: Generator) -> Iterator[bool]:
+    """Search only the buffers around one of the highest points."""
+    problem, offsets = race.problem, None
+    while True:
+        if offsets is not race.offsets:
+            offsets = race.offsets
+            rising, tops = np.argsort(offsets), offsets + problem.size
+            height = int(tops.max())
+            highest = np.flatnonzero(tops == height)
+        most = int(np.exp(random.uniform(*np.log(_CONE_SIZES))))
+        cone = cut_cone(problem, offsets, rising, random.choice(highest), most)
+        size = cone.problem.live(cone.problem.size)
+        goal = max(race.goal, int((cone.floors + size).max()))
+        verdict = IMPOSSIBLE
+        if goal < height and not race.over():
+            attempts = _Attempts(race, cone.problem, cone.floors, random)
+            for _ in range(_CONE_ATTEMPTS):
+                verdict = attempts.run(_aim(goal, height, random))
+                if verdict == PACKED:
+                    break
+        yield verdict == PACKED and race.mend(
+            offsets, cone.nearby, cone.buffers, attempts.packer.offsets
+        )
+
+
+def refill(race: Race, random: Generator) -> Iterator[bool]:
+    """Fill the skyline again and again, with more weight each time where it came out too high."""
+    problem, took = race.problem, 0.0
+    weight = np.ones(problem.sections)
+    while (start := time.monotonic()) + took < race.deadline:
+        sums = np.concatenate([[0], np.cumsum(weight)])
+        width, power = sums[problem.stop] - sums[problem.first], random.random() ** 3
+        priority = width * problem.size**power
+        offsets = skyline(problem, np.argsort(-priority), race.over)
+        if offsets is None:
+            return
+        tops = offsets + problem.size
+        limit = race.goal + (min(race.height, tops.max()) - race.goal) * random.uniform(0.5, 1)
+        weight[problem.live((tops > limit).astype(np.int64)) > 0] *= _BOOST
+        weight = (weight / weight.min()) ** _FADE
+        took = time.monotonic() - start
+        yield race.offer(offsets)
+
+
+def _aim(goal: int, height: int, random: Generator) -> int:
+    """A height to try for: often the goal itself, since a tight limit prunes the most."""
+    share = min(max(random.uniform(-0.5, 1.1), 0), 1)
+    return min(goal + int(share * (height - goal)), height - 1)
+
+
+def _luby() -> Iterator[int]:
+    """1, 1, 2, 1, 1, 2, 4, 1, and so on."""
+    for count in itertools.count(1):
+        yield from (1 << power for power in range((count & -count).bit_length()))
+
+
+class _Attempts:
+    """Runs a packer in a new random style each time."""
+
+    def __init__(self, race: Race, problem: Problem, floors: np.ndarray, random: Generator):
+        self.packer = Packer(problem, floors)
+        self._race, self._random, self._lengths = race, random, _luby()
+        load = floors + problem.live(problem.padded)
+        span, size = np.log(problem.stop - problem.first), np.log(problem.size)
+        crowding = problem.greatest_by_buffer(load) / load.max()
+        # The longest-lived first, the largest area first, and the fullest sections first.
+        self._priorities = span + size / 100, span + size, span + size / 3 + 30 * crowding
+
+    def run(self, height: int) -> int:
+        """The verdict on that height, which is undecided if steps or time run out."""
+        race, random = self._race, self._random
+        order, flush, gravity = random.integers(3, size=3)
+        priority = self._priorities[order]
+        style = Style(
+            capacity=height,
+            ceiling=race.ceiling(height),
+            priority=priority + random.uniform(0, _NOISE * random.random(), len(priority)),
+            flush=(0.0, 1.0, 3.0)[flush],
+            gravity=(0.0, 1e2, 1e9)[gravity] / height,
+        )
+        self.packer.restart(_MEMORY)
+        steps = next(self._lengths) * _STEPS_PER_BUFFER * len(priority)
+        verdict, stride = UNDECIDED, max(_SLICE // len(priority), 1)
+        while verdict == UNDECIDED and steps > 0 and height < race.height and not race.over():
+            verdict = self.packer.advance(style, min(steps, stride))
+            steps -= stride
+        return verdict

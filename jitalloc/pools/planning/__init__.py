@@ -1,5 +1,0 @@
-"""Offline planning: an offset for each buffer, given all sizes and lifetimes beforehand."""
-
-from jitalloc.pools.planning.planner import Plan, plan
-
-__all__ = ["Plan", "plan"]

@@ -1,0 +1,1 @@
+"""Records traces from running PyTorch code. No other package imports PyTorch."""

@@ -1,0 +1,1 @@
+"""The Question that a call asks, and the runs that answer it."""

@@ -1,0 +1,154 @@
+"""Feeds a trace's chunks to the compiled loop, a slice at a time."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ADOPT
+from jitalloc.engine.replay import RECORD
+from jitalloc.policies.model import Policy
+from jitalloc.replay import recorded
+from jitalloc.replay.inputs import Events, length_of
+from jitalloc.support.progress import progress
+from jitalloc.traces.chunk import Chunk
+
+_SLICE_SECONDS = 0.05
+"""Python sees Ctrl-C only between slices, so their length adapts to take about this long."""
+_FIRST_SLICE, _LONGEST_SLICE = 1 << 12, 1 << 18
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that decides a replay's outcome."""
+
+    trace: Events
+    policy: Policy
+    capacity: int | None
+    recorded: bool = False
+    oldest_first: bool = True
+    """For a recorded start: whether the segments' ages are taken to follow their addresses."""
+
+
+class Slice(NamedTuple):
+    """Events that have just been replayed."""
+
+    first: int
+    """The index in the trace of the first of them."""
+    chunk: Chunk
+    rows: slice
+    """Where they are in the chunk."""
+    record: dict[str, np.ndarray]
+    """What happened to each, if the run is recording."""
+
+
+class Run:
+    """One replay. Its `heap` is the allocator's state after the events replayed so far."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.heap = setup.policy._new_heap(setup.capacity)
+        self.events = 0
+        self._lanes = {(0, 0): 0}
+        self._lane_rows = np.zeros(1, np.uint32)
+        self._system: recorded.RecordedSystem | None = None
+
+    def finish(self, until: int | None = None) -> "Run":
+        """Replay the trace, or its first `until` events."""
+        for _ in self.slices(until=until):
+            pass
+        return self
+
+    def slices(self, record: bool = False, until: int | None = None) -> Iterator[Slice]:
+        """Replay as `finish` does. With `heap.pause_on_failure`, stop at the first failure."""
+        heap, loop = self.heap, self.setup.policy._compile()
+        heap.recording = record
+        chunks, adopted = self._start()
+        length = _FIRST_SLICE
+        with progress("replaying", until or length_of(self.setup.trace)) as advance:
+            for chunk in chunks:
+                lane, done = self._admit(chunk), 0
+                while done < len(chunk) and self.events != until:
+                    count = length if until is None else min(length, until - self.events)
+                    rows = slice(done, min(done + count, len(chunk)))
+                    table = self._load(chunk, lane, rows, adopted - self.events, record)
+                    began = time.perf_counter()
+                    while (
+                        not (heap.pause_on_failure and heap.failure_count) and heap.event < heap.end
+                    ):
+                        loop(heap._pointer)
+                        if self._system:
+                            self._system.raise_pending()
+                        if heap.paused:
+                            heap.make_room()
+                    quick = time.perf_counter() - began < _SLICE_SECONDS
+                    length = min(4 * length, _LONGEST_SLICE) if quick else max(length // 4, 1)
+                    count = heap.event
+                    columns = dict(zip(RECORD, table[:count].T, strict=True)) if record else {}
+                    self.events += count
+                    yield Slice(heap.first_event, chunk, slice(done, done + count), columns)
+                    done += count
+                    advance(count)
+                    if heap.pause_on_failure and heap.failure_count:
+                        return
+                if self.events == until:
+                    return
+
+    def lane_of(self, stream: int, pool: int) -> int:
+        """The heap's row for a pair of stream and private pool."""
+        heap, lane = self.heap, self._lanes.setdefault((stream, pool), len(self._lanes))
+        if lane == heap.lanes:
+            if lane == heap.lane_rows:
+                heap.make_room(lanes=1)
+            heap.lane_stream[lane], heap.lane_pool[lane] = stream, pool
+            heap.lanes += 1
+        return lane
+
+    def _start(self) -> tuple[Iterator[Chunk], int]:
+        """The chunks, and how many of their first events are in place already."""
+        chunks, recording = iter(self.setup.trace), self.setup.trace.origin.recording
+        if not self.setup.recorded or recording is None:
+            return chunks, 0
+        head: list[Chunk] = []
+        while sum(map(len, head)) < len(recording.start_blocks):
+            head.append(next(chunks))
+            self._admit(head[-1])
+        policy = self.setup.policy
+        self.heap.follow_system = policy._model.ties_by_address(policy._values)
+        self._system = recorded.RecordedSystem(self.heap, recording, self.setup.capacity is None)
+        recorded.lay_out(
+            self.heap, policy._model, recording, head, self.lane_of, self.setup.oldest_first
+        )
+        return itertools.chain(head, chunks), len(recording.start_blocks)
+
+    def _admit(self, chunk: Chunk) -> np.ndarray | None:
+        """Make room for a chunk's slots and lanes, and return its lanes as the heap's rows."""
+        heap, new = self.heap, chunk._lanes[len(self._lane_rows) :]
+        if chunk._slots > heap.slots or new:
+            more = max(chunk._slots - heap.slots, 0)
+            heap.slots += more
+            heap.make_room(blocks=more + more // 4, lanes=len(new))
+            rows = np.array([self.lane_of(*pair) for pair in new], np.uint32)
+            self._lane_rows = np.concatenate([self._lane_rows, rows])
+        renumbered = self.setup.recorded and chunk._lane is not None
+        return self._lane_rows[chunk._lane] if renumbered else chunk._lane
+
+    def _load(
+        self, chunk: Chunk, lane: np.ndarray | None, rows: slice, adopted: int, record: bool
+    ) -> np.ndarray:
+        """Point the heap at some events, and return the table that will record them."""
+        heap, op = self.heap, chunk.op[rows]
+        if adopted > 0:
+            op = op.copy()
+            op[:adopted] = OP_ADOPT
+        heap.event_op, heap.event_slot, heap.event_size = op, chunk._slot[rows], chunk.size[rows]
+        if lane is None:
+            heap.event_lane, heap.lane_mask = self._lane_rows, 0
+        else:
+            heap.event_lane, heap.lane_mask = lane[rows], -1
+        heap.record = table = np.empty((len(op) * record, len(RECORD)), np.int64)
+        heap.first_event, heap.event, heap.end = self.events, 0, len(op)
+        return table

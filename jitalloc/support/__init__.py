@@ -1,0 +1,1 @@
+"""What every package needs: argument checks, progress, threads and text tables."""

@@ -1,0 +1,1 @@
+"""Swap schedules and their simulation. Nothing here touches a file or real memory."""

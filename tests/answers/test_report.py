@@ -1,0 +1,354 @@
+import io
+import json
+import re
+import time
+from dataclasses import replace
+from importlib import import_module
+
+import numpy as np
+import pytest
+from PIL import Image, ImageColor
+from playwright.sync_api import expect, sync_playwright
+
+import jitalloc as ja
+from jitalloc.answers.pictures.blockmap import COLOURS
+from jitalloc.units import GiB, MiB
+from scripts.screenshot_report import find_chromium, launch
+from tests.answers.pictured import EMPTY, POLICIES, combed, pinned
+from tests.conftest import absent
+
+MARKUP = """</script><!--<script>document.title="run"</script><img src=x onerror='1'>&amp;$data"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        executable = find_chromium(playwright)
+        if executable is None:
+            absent("Chromium is not installed")
+        yield launch(playwright, executable)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "report.html"
+
+
+@pytest.fixture
+def visit(browser, path):
+    """Opens the report. The test fails if the page logs anything or asks for another file."""
+    complaints, requests, pages = [], set(), []
+
+    def opened(width=1100, **options):
+        page = browser.new_page(viewport={"width": width, "height": 1500}, **options)
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", complaints.append)
+        page.on("request", lambda request: requests.add(request.url))
+        page.goto(path.as_uri())
+        pages.append(page)
+        return page
+
+    yield opened
+    for page in pages:
+        page.close()
+    assert complaints == []
+    assert requests == {path.as_uri()}
+
+
+@pytest.fixture
+def fragmented(path):
+    return ja.report(pinned(), path, "torch-caching", 1000 * MiB)
+
+
+@pytest.fixture
+def ramp(path):
+    """After event n, n + 1 blocks of 1 MiB are live."""
+    trace = ja.Trace(op=["alloc"] * 1000, id=range(1000), size=[MiB] * 1000)
+    return ja.report(trace, path, "torch-caching")
+
+
+@pytest.fixture
+def untuned(monkeypatch):
+    monkeypatch.setattr(import_module("jitalloc.answers.pictures.report"), "_MOST_TUNED", 100)
+
+
+def figures(path):
+    return json.loads(re.search(r'id="data">(.*?)</script>', path.read_text("utf-8"))[1])
+
+
+def mapped_bytes(path):
+    return {part["colour"]: sum(part["bytes"]) for part in figures(path)["map"]["parts"]}
+
+
+def move(page, chart, across, down=0.5):
+    """Put the mouse at these shares of a chart's width and height."""
+    box = page.locator(f"{chart} canvas").bounding_box()
+    page.mouse.move(int(box["x"] + across * box["width"]), int(box["y"] + down * box["height"]))
+
+
+def numbers(page, selector):
+    return [int(n) for n in re.findall(r"\d+", page.inner_text(selector).replace(",", ""))]
+
+
+def pixel(page, chart, across, down):
+    image = Image.open(io.BytesIO(page.locator(f"{chart} canvas").screenshot())).convert("RGB")
+    return image.getpixel((across * image.width, down * image.height))
+
+
+def test_the_verdict_comes_first_and_the_line_to_paste_last(fragmented, visit):
+    page = visit()
+    assert fragmented == ja.explain(pinned(), "torch-caching", 1000 * MiB)
+    order = page.locator("section").evaluate_all("all => all.map(section => section.id)")
+    assert order == ["verdict", "timeline", "map", "pins", "holders", "settings"]
+    assert f"{page.inner_text('h1')} {page.inner_text('.reasons')}" == fragmented.verdict
+    account = page.locator("#account data").evaluate_all("all => all.map(size => +size.value)")
+    assert account == [n * MiB for n in (16, 0, 584, 0, 0, 0, 600, 584)]
+    expect(page.locator("#pins tbody tr")).to_have_text(re.compile("584 MiB16 MiB2train.py:7 in"))
+    page.click(".paste button")
+    assert page.evaluate("String(getSelection())").startswith("PYTORCH_CUDA_ALLOC_CONF=")
+
+
+def test_the_map_colours_and_describes_the_block_under_the_pointer(fragmented, visit):
+    page = visit()
+    assert pixel(page, "#map", 0.025, 0.3) == ImageColor.getrgb(COLOURS["live"])
+    assert pixel(page, "#map", 0.9, 0.5) == ImageColor.getrgb(COLOURS["stranded"])
+    move(page, "#map", 0.02)
+    expect(page.locator("#map .tip")).to_contain_text("Block of 16 MiB · 16,777,216 bytes")
+    expect(page.locator("#map .tip code")).to_have_text("train.py:7 in step")
+    move(page, "#map", 0.5)
+    expect(page.locator("#map .tip")).to_contain_text("Free block of 584 MiB")
+    page.mouse.move(0, 0)
+    expect(page.locator("#map .tip")).to_be_hidden()
+
+
+def test_the_timeline_gives_the_values_under_the_pointer(ramp, visit):
+    page = visit()
+    move(page, "#timeline", 0.53)
+    event, reserved, allocated, requested = numbers(page, "#timeline .tip")
+    assert 490 < event < 510
+    assert (requested, allocated, reserved) == (event + 1, event + 1, (event + 2) // 2 * 2)
+
+
+def test_dragging_zooms_the_timeline_to_what_was_dragged_over(ramp, visit):
+    page = visit()
+    whole = page.locator("#timeline canvas").evaluate("canvas => canvas.toDataURL()")
+    move(page, "#timeline", 0.6)
+    last = numbers(page, "#timeline .tip")[0]
+    move(page, "#timeline", 0.3)
+    first = numbers(page, "#timeline .tip")[0]
+    page.mouse.down()
+    move(page, "#timeline", 0.6)
+    page.mouse.up()
+    assert numbers(page, "#timeline .view") == [first, last]
+    page.mouse.move(0, 0)
+    assert page.locator("#timeline canvas").evaluate("canvas => canvas.toDataURL()") != whole
+    page.click("#timeline .reset")
+    assert numbers(page, "#timeline .view") == [0, 999]
+
+
+@pytest.mark.parametrize("chart", ["#timeline", "#map"])
+def test_the_wheel_zooms_around_the_pointer(ramp, visit, chart):
+    page = visit()
+    move(page, chart, 0.4, 0.4)
+    view, under = page.inner_text(f"{chart} .view"), page.inner_text(f"{chart} .tip")
+    page.mouse.wheel(0, -600)
+    expect(page.locator(f"{chart} .view")).not_to_have_text(view)
+    assert page.inner_text(f"{chart} .tip") == under
+    page.dblclick(f"{chart} canvas")
+    expect(page.locator(f"{chart} .view")).to_have_text(view)
+
+
+def test_the_keyboard_reaches_zooms_and_reads_the_charts(fragmented, visit):
+    page = visit()
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+
+    press(*["Tab"] * 4, "End")
+    expect(page.locator("#timeline .tip")).to_contain_text(re.compile("event 3.*allocation failed"))
+    press("ArrowLeft")
+    assert numbers(page, "#timeline .tip") == [2, 600, 16, 16]
+    press(*["Tab"] * 4, "Home", "+")
+    expect(page.locator("#map .tip")).to_contain_text("train.py:7")
+    expect(page.locator("#map .view")).to_contain_text("300 MiB of 600 MiB")
+    press("0", "ArrowRight")
+    expect(page.locator("#map .view")).to_contain_text("all 600 MiB")
+    expect(page.locator("#map .tip")).to_contain_text("Free block")
+    press("Tab", "Enter")  # the button of the first pin
+    expect(page.locator("#map .tip")).to_contain_text("train.py:7")
+
+
+def test_names_from_a_trace_stay_text(path, visit):
+    trace = pinned(f"{MARKUP}.py", "f\ud800\u202e\0")
+    trace.origin = replace(trace.origin, source=MARKUP, notes=(MARKUP,), repairs={MARKUP: 1})
+    ja.report(trace, path, "torch-caching", 1000 * MiB)
+    page, source = visit(), f"{MARKUP}.py:7 in f" + "\ufffd" * 3
+    move(page, "#map", 0.02)
+    for place in ("#map .tip code", "#pins code", "#holders code"):
+        assert page.text_content(place) == source
+    assert source in page.text_content(".reasons")
+    assert page.locator(".notes li").all_text_contents() == [f"{MARKUP}: 1", MARKUP]
+    assert page.title() == f"{MARKUP} · jitalloc report"
+    assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
+
+
+def test_the_page_runs_no_script_but_its_own(fragmented, path, browser):
+    added = "<script>document.title = 'run'</script></body>"
+    path.write_text(path.read_text("utf-8").replace("</body>", added), "utf-8")
+    with browser.new_page() as page:
+        page.goto(path.as_uri())
+        assert page.title() == "trace · jitalloc report"
+        expect(page.locator("#map .view")).to_contain_text("600 MiB")
+
+
+def test_it_follows_the_colour_scheme_and_fits_a_narrow_window(path, visit):
+    ja.report(pinned("long" * 60 + ".py"), path, "torch-caching", 1000 * MiB)
+    page = visit(width=340, color_scheme="dark")
+
+    def brightness(name):
+        colour = page.evaluate(f"getComputedStyle(document.body).{name}")
+        return int(re.search(r"\d+", colour)[0])
+
+    assert brightness("backgroundColor") < 50 < 200 < brightness("color")
+    page.emulate_media(color_scheme="light")
+    assert brightness("color") < 50 < 200 < brightness("backgroundColor")
+    page.click(".pin")
+    expect(page.locator("#map .tip")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+@pytest.mark.parametrize("trace", [EMPTY, combed([0]), combed([2 * GiB])], ids=range(3))
+def test_a_trace_that_reserves_nothing_gets_a_page(path, visit, trace):
+    assert ja.report(trace, path, "torch-caching", GiB).reserved == 0
+    page = visit()
+    move(page, "#timeline", 0.5)
+    move(page, "#map", 0.5)
+    expect(page.locator("#map .remarks")).to_contain_text("0 blocks in 0 segments")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch-snapshot/expandable-oom-3gpu.pickle.gz",
+        "torch-snapshot/private-pools-no-trace.pickle",
+        "torch-snapshot/bare-segment-list.pkl",
+        "torch-snapshot/lm-small-midrun.pickle.gz",
+        "tensorflow-bfc/cpu-cnn-oom.log.gz",
+    ],
+)
+def test_a_real_recording_gets_its_match_its_notes_and_an_exact_map(shared, path, visit, name):
+    trace = ja.read_trace(shared / "traces" / name)
+    explanation, page = ja.report(trace, path), visit()
+    assert mapped_bytes(path) == explanation.parts
+    assert str(ja.simulate(trace).match) in page.text_content("#facts")
+    assert page.locator(".notes li").all_text_contents() == list(explanation.notes)
+    move(page, "#map", 0.3, 0.1)
+    expect(page.locator("#map .tip")).to_contain_text("segment")
+
+
+def test_a_failure_caused_outside_the_allocator_is_the_one_drawn(shared, path):
+    file = shared / "traces/torch-snapshot/expandable-oom-3gpu.pickle.gz"
+    explanation = ja.report(file, path, capacity="141GiB")
+    assert explanation.cause == "outside"
+    assert mapped_bytes(path) == explanation.parts
+    assert figures(path)["timeline"]["failures"] == [explanation.event]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_stream_gets_the_same_figures_as_the_trace_in_memory(path, policy):
+    stream = ja.workloads.steady(2000, live=100)
+    explanation = ja.report(stream, path, policy)
+    streamed = figures(path)
+    assert mapped_bytes(path) == explanation.parts
+    ja.report(stream.load(), path, policy)
+    assert figures(path) == streamed
+
+
+@pytest.mark.parametrize("most_refined", [0, 10**6])
+def test_a_long_trace_keeps_its_peak_and_says_that_it_was_not_tuned(
+    path, untuned, monkeypatch, most_refined
+):
+    monkeypatch.setattr(
+        import_module("jitalloc.answers.pictures.report.data"), "_MOST_REFINED", most_refined
+    )
+    sizes = np.tile([512, 0], 50_000)
+    sizes[77_776] = GiB
+    trace = ja.Trace(op=["alloc", "free"] * 50_000, id=np.zeros(100_000, int), size=sizes)
+    ja.report(trace, path, "torch-caching")
+    timeline = figures(path)["timeline"]
+    assert timeline["levels"][2]["bytes"].index(GiB) == 77_776 // timeline["stride"]
+    assert f"highest of {timeline['stride']} events" in path.read_text("utf-8")
+    assert "No settings were tried" in path.read_text("utf-8")
+
+
+def test_a_stream_that_is_slow_to_read_is_not_tuned(path, monkeypatch):
+    def chunks():
+        time.sleep(0.02)
+        yield {"op": ["alloc"], "id": [0], "size": [MiB]}
+
+    monkeypatch.setattr(import_module("jitalloc.answers.pictures.report"), "_SLOWEST_TUNED", 0.01)
+    ja.report(ja.Stream(chunks), path, "torch-caching")
+    assert "No settings were tried" in path.read_text("utf-8")
+
+
+def test_it_says_when_no_capacity_would_do(path):
+    ja.report(combed([2 * GiB]), path, ja.policy("bfc", total_memory=GiB))
+    assert "cannot be ranked" in path.read_text("utf-8")
+
+
+def test_huge_numbers_blocks_and_names_stay_under_ten_megabytes(path, untuned, visit):
+    count, name = 60_000, "\U0001f600<" * 500
+    sizes = np.random.default_rng(0).integers(10**12, 10**12 + 10**9, count)
+    stacks = [(), *([(f"{name}{n}.py", n, "f")] for n in range(count // 10))]
+    sizes[::10] *= 30
+    stack = np.arange(count) // 10 + 1
+    trace = combed(sizes, stack=stack, stacks=stacks, stream=np.full(count, 2**62 + 1))
+    trace.origin = replace(trace.origin, source=name * 10_000, notes=(name * 100,) * 5000)
+    explanation = ja.report(trace, path, "torch-caching")
+    assert path.stat().st_size < 10**7
+    assert mapped_bytes(path) == explanation.parts
+    assert explanation.parts["live"] == sizes.sum()
+    page = visit()
+    expect(page.locator("#map .remarks")).to_contain_text("small blocks are merged")
+    expect(page.locator(".notes")).to_contain_text("4,970 more notes")
+    page.locator(".pin").first.click()
+    expect(page.locator("#map .tip")).to_contain_text(f"stream {2**62 + 1}")
+
+
+def test_source_lines_past_their_share_of_the_file_are_left_out_smallest_first(path, untuned):
+    count, name = 15_000, "\U0001f600" * 280
+    stacks = [(), *([(f"{name}{n}.py", 1, "f")] for n in range(count))]
+    trace = combed(512 * np.arange(1, count + 1), stack=np.arange(count) + 1, stacks=stacks)
+    ja.report(trace, path, "torch-caching")
+    assert path.stat().st_size < 10**7
+    assert f"{name}{count - 1}.py:1 in f" in figures(path)["map"]["sources"]
+    assert re.search(r"source lines of [\d,]+ small blocks are left out", path.read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"trace": ja.Stream(iter([]))}, "report needs a stream that can be read again"),
+        ({"trace": pinned(), "policy": "torch"}, "unknown policy"),
+        ({"trace": pinned(), "start": "recorded"}, "cannot start as recorded"),
+    ],
+)
+def test_a_refused_call_leaves_the_old_file(path, arguments, words):
+    path.write_text("old")
+    with pytest.raises(ja.ArgumentError, match=words):
+        ja.report(path=path, **arguments)
+    assert [(file, file.read_text()) for file in path.parent.iterdir()] == [(path, "old")]
+
+
+def test_it_does_not_write_over_its_trace(tmp_path):
+    file = tmp_path / "trace.csv"
+    pinned().write(file)
+    with pytest.raises(ja.ArgumentError, match="is the trace"):
+        ja.report(str(file), file)
+    assert len(ja.read_trace(file)) == 4
+
+
+def test_a_path_that_cannot_be_written_is_refused_before_the_trace_is_read(tmp_path):
+    with pytest.raises(ja.FileError, match="cannot write"):
+        ja.report(ja.Stream(lambda: pytest.fail("it was read")), tmp_path / "no" / "report.html")
