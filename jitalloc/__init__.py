@@ -23,7 +23,7 @@ from jitalloc.formats import read_trace, stream_trace
 from jitalloc.memory import Arena, Tensor
 from jitalloc.planning import Plan, plan
 from jitalloc.policies.allocator import Allocator
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import policy, register_policy
 from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
 from jitalloc.recording.record import record_torch

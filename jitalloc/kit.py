@@ -2,15 +2,19 @@
 
 Blocks and segments are row numbers, and `heap.size[block]` and the like are columns. As in C,
 nothing checks that a row number is valid; `Allocator.check()` finds what a faulty policy broke.
+The built-in policies use nothing of the engine but these names.
 """
 
+from jitalloc.compiled.jit import highest_bit, out_of_line, rarely
 from jitalloc.engine.blocks import (
     coalesce,
+    home,
     is_free,
     is_whole,
     mark_free,
     merge,
     offset_of,
+    pool_of,
     put_back,
     round_up,
     shelve,
@@ -18,7 +22,7 @@ from jitalloc.engine.blocks import (
     take,
     touch,
 )
-from jitalloc.engine.heap import FREE, NONE, USED
+from jitalloc.engine.heap import FREE, HOLE, HUGE, NO_LIMIT, NONE, USED, Heap
 from jitalloc.engine.index import (
     best_fit,
     first_from,
@@ -32,34 +36,55 @@ from jitalloc.engine.segments import (
     get_block,
     get_segment,
     give_back,
+    is_idle,
+    list_idle,
+    map_pages,
+    pop_touched,
     release_idle,
+    reserve_addresses,
+    unmap_pages,
 )
 
 __all__ = [
     "FREE",
+    "HOLE",
+    "HUGE",
     "NONE",
+    "NO_LIMIT",
     "USED",
+    "Heap",
     "best_fit",
     "coalesce",
     "first_from",
     "get_block",
     "get_segment",
     "give_back",
+    "highest_bit",
+    "home",
     "index",
     "index_ranked",
     "is_free",
+    "is_idle",
     "is_whole",
     "largest",
+    "list_idle",
+    "map_pages",
     "mark_free",
     "merge",
     "next_fit",
     "offset_of",
+    "out_of_line",
+    "pool_of",
+    "pop_touched",
     "put_back",
+    "rarely",
     "release_idle",
+    "reserve_addresses",
     "round_up",
     "shelve",
     "split",
     "take",
     "touch",
     "unindex",
+    "unmap_pages",
 ]

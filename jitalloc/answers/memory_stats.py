@@ -33,7 +33,7 @@ def memory_stats(setup: Setup) -> dict[str, int]:
 
 def _until_let_go(trace: Trace, blocks: np.ndarray) -> dict[str, int]:
     """The gauges that fall when the program lets go of a block, and not when its free completes."""
-    by_slot = np.argsort(trace._slot, kind="stable")
+    by_slot = np.argsort(trace.links.slot, kind="stable")
     frees = trace.op[by_slot[1:]] == OP_FREE
     end = np.full(len(trace), np.inf)
     end[by_slot[:-1][frees]] = by_slot[1:][frees]

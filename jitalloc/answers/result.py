@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.replay.match import Match
 from jitalloc.replay.run import Setup
 from jitalloc.support.text import Answer, Section, Table
@@ -96,7 +96,7 @@ class Result(Answer):
 
         return plot_segments(self, event, ax)
 
-    def _sections(self) -> list[Section]:
+    def sections(self) -> list[Section]:
         failures = f"{self.failure_count:,}"
         if self.failures:
             failures += f", first at event {self.failures[0]}"

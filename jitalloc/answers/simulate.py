@@ -11,7 +11,7 @@ import numpy as np
 
 from jitalloc.answers.result import Result
 from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.inputs import (
     Events,
@@ -78,7 +78,7 @@ def simulate(
 def what_if_policy(trace: Events, policy: PolicyLike | None, resized: bool) -> Policy:
     """The policy for a fresh start, with a rule for ties that the recording has shown to hold."""
     chosen, recording = policy_for(trace, policy, resized), trace.origin.recording
-    model, unsaid = chosen._model, chosen._model.guesses(chosen._values)[1:]
+    unsaid = chosen.model.guesses()[1:]
     if not (unsaid and recording and recording.allocator == chosen.name):
         return chosen
     if trace not in _SHOWN:
@@ -86,11 +86,12 @@ def what_if_policy(trace: Events, policy: PolicyLike | None, resized: bool) -> P
         with contextlib.suppress(Inconsistent):
             result = None if _obstacle(setup) else _reproduce(setup, record=False)
             if result and result.match and result.match.first_difference is None:
-                _SHOWN[trace] = result.policy._changed
+                _SHOWN[trace] = result.policy.changed
     for guess in unsaid:
         # Fresh segments get rising addresses, so ties by address change nothing.
-        if guess.items() <= _SHOWN[trace].items() and not model.ties_by_address(
-            chosen._values | guess
+        if (
+            guess.items() <= _SHOWN[trace].items()
+            and not chosen.replace(**guess).model.ties_by_address()
         ):
             return chosen.replace(**guess)
     return chosen
@@ -105,7 +106,7 @@ def _caveats(result: Result, obstacle: str) -> Iterator[str]:
     recorded = policy_for(trace, None)
     if obstacle and result.match and not result.match.missing:
         yield f"It cannot start as recorded: {obstacle}."
-    if not result.match and recorded._changed and recorded.name == result.policy.name:
+    if not result.match and recorded.changed and recorded.name == result.policy.name:
         yield f"These settings replace the recorded ones: {recorded}."
     had = recorded_capacity(trace) if len(recording.failures) else None
     if had is None or result.failure_count:
@@ -137,9 +138,9 @@ def _reproduce(setup: Setup, record: bool) -> Result:
     assert recording is not None
     best, best_score = None, -1
     for oldest_first in (True, False)[: 1 + (len(recording.start_segments) > 1)]:
-        for guess in policy._model.guesses(policy._values):
+        for guess in policy.model.guesses():
             tried = replace(setup, policy=policy.replace(**guess), oldest_first=oldest_first)
-            if not oldest_first and policy._model.ties_by_address(tried.policy._values):
+            if not oldest_first and tried.policy.model.ties_by_address():
                 continue
             result = replay(tried, record)
             assert result.match is not None

@@ -26,7 +26,7 @@ class _Reply(Answer):
     def to_dict(self) -> dict[str, Any]:
         return self._data
 
-    def _sections(self) -> list[Section]:
+    def sections(self) -> list[Section]:
         return self._shown
 
 

@@ -76,7 +76,7 @@ class Struct:
         header = np.zeros(len(self.fields), np.int64)
         self.words = header.data
         self.arrays: dict[int, np.ndarray] = {}
-        self._pointer: int = header.ctypes.data
+        self.pointer: int = header.ctypes.data
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a {type(self).__name__} holds addresses, so it cannot be copied")

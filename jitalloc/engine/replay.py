@@ -36,7 +36,7 @@ def loop_for(
     free: Callable[..., Any],
     release: Callable[..., Any],
 ) -> Entry:
-    """The loop with a policy's functions compiled in. It takes `heap._pointer`."""
+    """The loop with a policy's functions compiled in. It takes `heap.pointer`."""
     return _replay.specialised(
         _SETTINGS=numba.from_dtype(settings),
         _start=start,

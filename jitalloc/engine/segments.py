@@ -152,9 +152,7 @@ def unmap_pages(heap: Heap, segment: int, size: int) -> None:
 
 @kernel
 def pop_touched(heap: Heap) -> int:
-    """Take a segment off the list of those in which something was freed. NONE if it is empty."""
-    if heap.touched_count == 0:
-        return NONE
+    """Take a segment off `heap.touched`, which must hold one: see `heap.touched_count`."""
     heap.touched_count -= 1
     segment = heap.touched[heap.touched_count]
     heap.segment_touched[segment] = False

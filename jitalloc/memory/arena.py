@@ -67,7 +67,7 @@ class Arena:
         segments = Segments(self.system, self.alignment, self.device is not None)
         self._core = core = Core(self.policy, self.capacity, segments, bool(record))
         # The quick paths find everything here, one attribute away.
-        self._pointer, self._run = core.gate._pointer, core.run
+        self._pointer, self._run = core.gate.pointer, core.run
         self._place: Callable[..., Any] = gate.place.direct(2)
         self._dead, self._leases, self._windows = core.dead, core.leases, segments.windows
         self._note_death = core.dead.append

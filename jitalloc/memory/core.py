@@ -15,7 +15,7 @@ from jitalloc.memory import gate
 from jitalloc.memory.lock import LOCK
 from jitalloc.memory.segments import Segments
 from jitalloc.policies.allocator import out_of_memory, stepping_heap
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 
 Result = TypeVar("Result")
 
@@ -50,7 +50,7 @@ class Core:
         self.dead: deque[Any] = deque()
         """Leases whose blocks are to be freed before the next event."""
         self.free_now = _free_now(weakref.ref(self))
-        self._refusals_change_nothing = policy._model.refuses_cleanly
+        self._refusals_change_nothing = policy.model.refuses_cleanly
 
     def require_open(self) -> None:
         if self.gate.state != gate.OPEN:
@@ -78,7 +78,7 @@ class Core:
             while outcome in (_NOT_RUN, step.NEEDS_ROOM):
                 if outcome == step.NEEDS_ROOM:
                     self.alone(self._tidy)
-                runs.extend(map(self.run, [self.gate._pointer], [op], [value]))
+                runs.extend(map(self.run, [self.gate.pointer], [op], [value]))
                 outcome = runs[-1]
             if outcome == gate.SHUT:
                 self.require_open()
@@ -156,7 +156,7 @@ class Core:
 
     def collect(self) -> None:
         """Free the blocks of the arrays that have died, in that order."""
-        dead, pointer = self.dead, self.gate._pointer
+        dead, pointer = self.dead, self.gate.pointer
         while dead:
             lease = dead.popleft()
             outcome = self.run(pointer, OP_FREE, lease.handle)

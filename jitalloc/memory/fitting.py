@@ -1,7 +1,6 @@
 """The settings that an arena adds to its policy, so that it fills its capacity and is aligned."""
 
-from jitalloc.errors import ArgumentError
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.units import GiB
 
 _ROOM = 4 * GiB
@@ -10,13 +9,12 @@ _ROOM = 4 * GiB
 
 def fitted(policy: Policy, capacity: int | None, alignment: int, system: object) -> Policy:
     """The policy with defaults that suit an arena. Settings that the user gave are kept."""
-    model, values = policy._model, policy.settings
-    if policy.name == "torch-caching" and values["expandable_segments"]:
-        raise ArgumentError("an arena cannot have expandable_segments: its segments never grow")
+    model, values = policy.model, policy.settings
+    model.check_arena()
     # No block can span two segments, so take one if the system has room for it.
     room = getattr(system, "_room", None) or _ROOM
-    sizes = model.sized_for(values, capacity, whole=capacity <= room) if capacity else {}
-    added = {name: value for name, value in sizes.items() if policy._given.get(name) is None}
-    if model.unit(values) % alignment and (values["align"] or 1) < alignment:
+    sizes = model.arena_defaults(capacity, one_segment=capacity <= room) if capacity else {}
+    added = {name: value for name, value in sizes.items() if policy.given.get(name) is None}
+    if model.unit() % alignment and (values["align"] or 1) < alignment:
         added["align"] = alignment
     return policy.replace(**added)

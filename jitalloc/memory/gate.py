@@ -38,7 +38,7 @@ class Gate(Struct):
 
     def __init__(self, heap: Heap, logging: bool) -> None:
         super().__init__()
-        self.heap = heap._pointer
+        self.heap = heap.pointer
         self.log = np.zeros(1024 * _WIDTH * logging, np.int64)
         self.event_rows = len(self.log) // _WIDTH
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_NAMES
 from jitalloc.memory.gate import FORGOTTEN
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.traces.origin import Origin, Recording
 from jitalloc.traces.trace import Trace, assemble
 
@@ -19,7 +19,7 @@ def trace_of(
     origin = Origin(
         source="arena",
         device="cpu" if device is None else f"cuda:{device}",
-        recording=Recording(policy.name, dict(policy._changed), capacity, missing="addresses"),
+        recording=Recording(policy.name, dict(policy.changed), capacity, missing="addresses"),
         notes=(note,) if refusals else (),
     )
     return assemble({"op": np.array(OP_NAMES)[op], "id": id, "size": size}, origin)

@@ -15,16 +15,15 @@ from jitalloc.engine.check import check
 from jitalloc.engine.heap import FREE, HEAP, NONE, Heap
 from jitalloc.engine.system import System
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import DEFAULT, PolicyLike
 from jitalloc.policies.registry import policy as as_policy
-from jitalloc.policies.settings import whole
+from jitalloc.support.arguments import whole_number
 from jitalloc.units import MAX_SIZE, Size, format_size, parse_size
 
 _NOT_LIVE = "the block is already free, or is not from this allocator"
 _NO_ROOM = "the allocator's tables are full: call reserve(blocks) before the compiled loop"
 _FIRST_TICKETS = itertools.count(0, 0x278DDE6D)  # far apart, so that heaps' handles differ
-_INT64 = whole(0, -(2**63), 2**63 - 1)
 
 
 class Stats(NamedTuple):
@@ -58,9 +57,9 @@ class Block(NamedTuple):
 
 def stepping_heap(policy: Policy, capacity: int | None, system: System | None = None) -> Heap:
     """A heap that the functions of `engine.step` can drive. Compiles the policy if need be."""
-    heap = policy._new_heap(capacity)
-    policy._compile()
-    heap.replay = policy._model.loop.address()
+    heap = policy.new_heap(capacity)
+    policy.compile()
+    heap.replay = policy.model.loop().address()
     heap.tickets = next(_FIRST_TICKETS) & step.TICKET_MASK
     heap.make_room(slots=64, lanes=1)
     if system:
@@ -114,14 +113,15 @@ class Allocator:
         self.policy = as_policy(policy)
         self.capacity = None if capacity is None else parse_size(capacity, "capacity")
         self._heap = stepping_heap(self.policy, self.capacity)
-        self._pointer = self._heap._pointer
+        self._pointer = self._heap.pointer
         self._step = _step.direct(5)
 
     def allocate(self, size: Size, stream: int = 0, pool: int = 0) -> int:
         """A handle for a new block. Raises `OutOfMemory` if the policy cannot serve it."""
         size = size if type(size) is int and 0 <= size < 2**40 else parse_size(size)
         if stream or pool:
-            stream, pool = _INT64.parse("stream", stream), whole(0, 0, 2**62).parse("pool", pool)
+            stream = whole_number(stream, "stream", -(2**63), 2**63 - 1)
+            pool = whole_number(pool, "pool")
         handle = self._run(_ALLOCATE, size, stream or 0, pool or 0)
         if handle == step.REFUSED:
             raise out_of_memory(self._heap, size)
@@ -157,8 +157,8 @@ class Allocator:
 
     def reserve(self, blocks: int, streams: int = 0) -> None:
         """Make room for compiled code to hold this many more live blocks, on that many streams."""
-        count = whole(0, 0, 2**28)
-        blocks, streams = count.parse("blocks", blocks), count.parse("streams", streams)
+        blocks = whole_number(blocks, "blocks", most=2**28)
+        streams = whole_number(streams, "streams", most=2**28)
         self._heap.make_room(4 * blocks, 2 * blocks, blocks, streams)
 
     def __repr__(self) -> str:

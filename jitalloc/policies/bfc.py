@@ -5,11 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.compiled.jit import inlined, kernel, out_of_line, rarely
-from jitalloc.engine.blocks import round_up, take
-from jitalloc.engine.heap import NO_LIMIT, NONE, Heap
-from jitalloc.engine.index import best_fit
-from jitalloc.engine.segments import get_segment, list_idle, release_idle
+from jitalloc.compiled.jit import inlined, kernel
+from jitalloc.kit import (
+    NO_LIMIT,
+    NONE,
+    Heap,
+    best_fit,
+    get_segment,
+    list_idle,
+    out_of_line,
+    rarely,
+    release_idle,
+    round_up,
+    take,
+)
 from jitalloc.policies.model import Model, Settings
 from jitalloc.policies.settings import flag, real, size
 from jitalloc.units import MAX_SIZE, MiB
@@ -78,6 +87,7 @@ def _collect(heap: Heap, settings: Settings, size: int) -> bool:
 
 class Bfc(Model):
     name = "bfc"
+    device_size = "total_memory"
     allocate = staticmethod(allocate)
     release = staticmethod(release)
     settings = {
@@ -87,7 +97,8 @@ class Bfc(Model):
         "fragmentation_fraction": real(0.0, 0, 1),
     }
 
-    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        values = self.values
         total = values["total_memory"] or (NO_LIMIT if capacity is None else capacity)
         grows = values["allow_growth"] or total == NO_LIMIT
         fraction = values["fragmentation_fraction"]
@@ -98,19 +109,21 @@ class Bfc(Model):
             "next": -(-(min(total, 2 * MiB) if grows else total) // UNIT) * UNIT,
         }
 
-    def limit(self, values: Mapping[str, Any], capacity: int | None) -> int | None:
-        return min((n for n in (values["total_memory"], capacity) if n is not None), default=None)
+    def limit(self, capacity: int | None) -> int | None:
+        return min(
+            (n for n in (self.values["total_memory"], capacity) if n is not None), default=None
+        )
 
-    def capacity_step(self, values: Mapping[str, Any]) -> int:
-        return 0 if values["total_memory"] else UNIT
+    def capacity_step(self) -> int:
+        return 0 if self.values["total_memory"] else UNIT
 
-    def unit(self, values: Mapping[str, Any]) -> int:
+    def unit(self) -> int:
         return UNIT
 
-    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
-        return {"allow_growth": False} if whole else {}
+    def arena_defaults(self, capacity: int, one_segment: bool) -> dict[str, Any]:
+        return {"allow_growth": False} if one_segment else {}
 
-    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+    def candidates(self) -> dict[str, Iterable[Any]]:
         return {"allow_growth": [True, False], "garbage_collection": [False, True]}
 
     def line(self, given: Mapping[str, Any]) -> str:

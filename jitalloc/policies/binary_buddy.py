@@ -4,14 +4,27 @@ Every block is a power of two. Among the smallest free blocks that fit, the lowe
 until it is the right size, and only the two halves of one block ever merge.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from jitalloc.compiled.jit import highest_bit, inlined, rarely
-from jitalloc.engine.blocks import is_free, mark_free, merge, offset_of, shelve, split
-from jitalloc.engine.heap import NONE, USED, Heap
-from jitalloc.engine.index import best_fit, index, unindex
-from jitalloc.engine.segments import get_segment
+from jitalloc.compiled.jit import inlined
+from jitalloc.kit import (
+    NONE,
+    USED,
+    Heap,
+    best_fit,
+    get_segment,
+    highest_bit,
+    index,
+    is_free,
+    mark_free,
+    merge,
+    offset_of,
+    rarely,
+    shelve,
+    split,
+    unindex,
+)
 from jitalloc.policies.model import Model, Settings
 from jitalloc.policies.settings import size
 from jitalloc.units import MiB
@@ -59,11 +72,11 @@ class BinaryBuddy(Model):
         "segment_size": size(64 * MiB, least=1, power_of_two=True),
     }
 
-    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+    def candidates(self) -> dict[str, Iterable[Any]]:
         return {"segment_size": [size * MiB for size in (1, 4, 16, 64, 256, 1024, 4096)]}
 
-    def unit(self, values: Mapping[str, Any]) -> int:
-        return values["min_block_size"]
+    def unit(self) -> int:
+        return self.values["min_block_size"]
 
-    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
+    def arena_defaults(self, capacity: int, one_segment: bool) -> dict[str, Any]:
         return {"segment_size": min(1 << (capacity.bit_length() - 1), 64 * MiB)}

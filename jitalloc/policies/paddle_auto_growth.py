@@ -4,13 +4,26 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jitalloc.compiled.jit import inlined, kernel, out_of_line, rarely
-from jitalloc.engine.blocks import put_back, round_up, shelve, split
-from jitalloc.engine.heap import NONE, USED, Heap
-from jitalloc.engine.index import best_fit, index, unindex
-from jitalloc.engine.segments import get_block, get_segment, release_idle
+from jitalloc.compiled.jit import inlined, kernel
 from jitalloc.errors import ArgumentError
-from jitalloc.policies.model import Model, Settings
+from jitalloc.kit import (
+    NONE,
+    USED,
+    Heap,
+    best_fit,
+    get_block,
+    get_segment,
+    index,
+    out_of_line,
+    put_back,
+    rarely,
+    release_idle,
+    round_up,
+    shelve,
+    split,
+    unindex,
+)
+from jitalloc.policies.model import Layout, Model, Settings
 from jitalloc.policies.settings import flag, mebibytes, size
 from jitalloc.units import MiB
 
@@ -101,19 +114,23 @@ class PaddleAutoGrowth(Model):
         "use_aligned_allocator": flag(False),
     }
 
-    def ignores(self, name: str, value: Any) -> bool:
+    @classmethod
+    def ignores(cls, name: str, value: Any) -> bool:
         return (name, value) == ("allocator_strategy", "auto_growth")
 
-    def validate(self, values: Mapping[str, Any]) -> None:
+    def validate(self) -> None:
+        values = self.values
         if values["use_aligned_allocator"] and values["alignment"] & (values["alignment"] - 1):
             raise ArgumentError("with use_aligned_allocator, alignment must be a power of two")
         if values["chunk_size"] and values["auto_growth_chunk_size_in_mb"]:
             raise ArgumentError("give chunk_size or auto_growth_chunk_size_in_mb, not both")
 
-    def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
-        return Heap(capacity, pools=2)
+    def layout(self) -> Layout:
+        return Layout(pools=2)
 
-    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        values = self.values
+
         def by_pool(setting: str, with_one_pool: int) -> list[int]:
             if not values["small_pool_size_in_mb"]:
                 return [with_one_pool] * 2
@@ -134,10 +151,10 @@ class PaddleAutoGrowth(Model):
         size += -size % settings["alignment"]
         return SMALL if size <= settings["small_pool_size"] else LARGE
 
-    def unit(self, values: Mapping[str, Any]) -> int:
-        return math.gcd(values["alignment"], MiB)
+    def unit(self) -> int:
+        return math.gcd(self.values["alignment"], MiB)
 
-    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+    def candidates(self) -> dict[str, Iterable[Any]]:
         sizes = [0, 2, 8, 32, 128, 512, 2048]
         return {
             "chunk_size": [size * MiB for size in sizes],

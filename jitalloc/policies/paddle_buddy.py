@@ -4,13 +4,23 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jitalloc.compiled.jit import inlined, kernel, out_of_line, rarely
-from jitalloc.engine.blocks import put_back, round_up, take
-from jitalloc.engine.heap import HUGE, NONE, Heap
-from jitalloc.engine.index import best_fit
-from jitalloc.engine.segments import get_block, get_segment, give_back
+from jitalloc.compiled.jit import inlined, kernel
 from jitalloc.errors import ArgumentError
-from jitalloc.policies.model import Model, Settings
+from jitalloc.kit import (
+    HUGE,
+    NONE,
+    Heap,
+    best_fit,
+    get_block,
+    get_segment,
+    give_back,
+    out_of_line,
+    put_back,
+    rarely,
+    round_up,
+    take,
+)
+from jitalloc.policies.model import Layout, Model, Settings
 from jitalloc.policies.settings import choice, mebibytes, real, size
 from jitalloc.units import MiB
 
@@ -101,19 +111,21 @@ class PaddleBuddy(Model):
         "fraction_of_gpu_memory_to_use": real(None, 0, 1),
     }
 
-    def ignores(self, name: str, value: Any) -> bool:
+    @classmethod
+    def ignores(cls, name: str, value: Any) -> bool:
         return (name, value) == ("allocator_strategy", "naive_best_fit")
 
-    def validate(self, values: Mapping[str, Any]) -> None:
-        if values["place"] == "cpu" and any(values[name] is not None for name in _GPU_FLAGS):
+    def validate(self) -> None:
+        if self.values["place"] == "cpu" and any(
+            self.values[name] is not None for name in _GPU_FLAGS
+        ):
             raise ArgumentError(f"with place cpu, none of these applies: {', '.join(_GPU_FLAGS)}")
 
-    def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
-        heap = Heap(capacity)
-        heap.header = HEADER
-        return heap
+    def layout(self) -> Layout:
+        return Layout(header=HEADER)
 
-    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        values = self.values
         initial, again, fraction = (values[name] for name in _GPU_FLAGS)
         initial, again = (initial or 0) * MiB, (again or 0) * MiB
         fraction = _GPU_FRACTION if fraction is None else fraction
@@ -142,12 +154,12 @@ class PaddleBuddy(Model):
             "huge_bytes": 0,
         }
 
-    def capacity_step(self, values: Mapping[str, Any]) -> int:
-        return _GPU_UNIT if _on_gpu(values) else 0
+    def capacity_step(self) -> int:
+        return _GPU_UNIT if _on_gpu(self.values) else 0
 
-    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+    def candidates(self) -> dict[str, Iterable[Any]]:
         sizes = [1, 4, 16, 64, 128, 256, 1024, 4096]
-        if _on_gpu(values):
+        if _on_gpu(self.values):
             return {"initial_gpu_memory_in_mb": sizes, "reallocate_gpu_memory_in_mb": sizes}
         return {"max_chunk_size": [size * MiB for size in sizes if size < 500]}
 
@@ -159,11 +171,11 @@ class PaddleBuddy(Model):
             return f"FLAGS_initial_cpu_memory_in_mb={given['max_chunk_size'] // MiB}"
         return ""
 
-    def unit(self, values: Mapping[str, Any]) -> int:
-        return math.gcd(HEADER, values["min_chunk_size"] or 0)
+    def unit(self) -> int:
+        return math.gcd(HEADER, self.values["min_chunk_size"] or 0)
 
-    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
-        return {"max_chunk_size": capacity if whole else min(capacity, 500 * MiB)}
+    def arena_defaults(self, capacity: int, one_segment: bool) -> dict[str, Any]:
+        return {"max_chunk_size": capacity if one_segment else min(capacity, 500 * MiB)}
 
 
 def _on_gpu(values: Mapping[str, Any]) -> bool:

@@ -8,22 +8,24 @@ from typing import Any
 from numba.extending import is_jitted
 
 from jitalloc.compiled.jit import recompiled
-from jitalloc.engine.heap import Heap
 from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.policies import settings as kinds
 from jitalloc.policies.bfc import Bfc
 from jitalloc.policies.binary_buddy import BinaryBuddy
-from jitalloc.policies.model import Model, Policy
+from jitalloc.policies.model import Layout, Model
 from jitalloc.policies.paddle_auto_growth import PaddleAutoGrowth
 from jitalloc.policies.paddle_buddy import PaddleBuddy
 from jitalloc.policies.pairs import parse_pairs
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.tlsf import Tlsf
 from jitalloc.policies.torch_caching import TorchCaching
+from jitalloc.policies.user import Definition, user_model
+from jitalloc.support.arguments import whole_number
+from jitalloc.units import parse_size
 
 DEFAULT = "paddle-buddy"
 
 BUILT_IN = (PaddleBuddy, PaddleAutoGrowth, TorchCaching, Bfc, Tlsf, BinaryBuddy)
-MODELS: dict[str, Model] = {model.name: model() for model in BUILT_IN}
+MODELS: dict[str, type[Model]] = {model.name: model for model in BUILT_IN}
 
 PolicyLike = Policy | str
 
@@ -46,39 +48,8 @@ def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Po
             raise unknown_name("policy", name, MODELS)
         model, given = MODELS[name], parse_pairs(text)
     else:
-        model, given = name._model, name._given
+        model, given = type(name.model), name.given
     return Policy(model, given | parse_pairs(str(conf)) | settings)
-
-
-class _UserModel(Model):
-    def __init__(
-        self, name: str, settings: Mapping[str, Any], state: Mapping[str, Any], layout: Any
-    ) -> None:
-        self.name = name
-        self._defaults, self._state, self._layout = dict(settings), dict(state), layout
-
-    @property
-    def settings(self) -> Mapping[str, kinds.Setting]:  # type: ignore[override]
-        return {name: kinds.like(name, default) for name, default in self._defaults.items()}
-
-    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
-        return {**values, **self._state}
-
-    def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
-        pools, per_lane, header, own_ties = self._layout
-        heap = Heap(capacity, pools * (not per_lane), pools * per_lane, own_ties, burst=2)
-        heap.header = header
-        return heap
-
-    def candidates(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Both values of a flag; a quarter to four times a size."""
-        return {
-            name: [False, True]
-            if isinstance(value, bool)
-            else [max(value * scale // 4, 1) for scale in (1, 2, 4, 8, 16)]
-            for name, value in values.items()
-            if isinstance(value, int) and (value or isinstance(value, bool))
-        }
 
 
 def register_policy(
@@ -105,24 +76,25 @@ def register_policy(
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise ArgumentError(f"a policy's name is letters, digits, '-', '_' and '.', not {name!r}")
-    if isinstance(MODELS.get(name), BUILT_IN):
+    if MODELS.get(name) in BUILT_IN:
         raise ArgumentError(f"{name} is a built-in policy: choose another name")
     if clashes := set(settings or ()) & {"align", "conf", *(state or ())}:
         raise ArgumentError(f"a setting cannot be called {min(clashes)!r}: the name is taken")
-    layout = (
-        kinds.whole(1, 1, 1024).parse("pools", pools),
-        bool(per_lane),
-        kinds.size(0).parse("header", header),
-        bool(own_ties),
+    pools, header = whole_number(pools, "pools", 1, 1024), parse_size(header, "header")
+    layout = Layout(pools, bool(per_lane), header, bool(own_ties), burst=2)
+    kernels = {}
+    roles = (
+        ("allocate", allocate, 4),
+        ("free", free, 3),
+        ("release", release, 3),
+        ("start", start, 2),
     )
-    model = _UserModel(name, settings or {}, state or {}, layout)
-    roles: dict[str, Any] = {"allocate": (allocate, 4), "free": (free, 3), "release": (release, 3)}
-    roles["start"] = (start, 2)
-    for role, (function, count) in roles.items():
+    for role, function, count in roles:
         if function is None and role != "allocate":
             continue
-        if not is_jitted(function) or len(inspect.signature(function).parameters) != count:
+        if not is_jitted(function) or len(inspect.signature(function).parameters) != count:  # type: ignore[arg-type]
             raise ArgumentError(f"{role} must be an @njit function of {count} arguments")
-        setattr(model, role, recompiled(function))
-    Policy(model, {})  # checks the defaults
-    MODELS[name] = model
+        kernels[role] = recompiled(function)
+    MODELS[name] = user_model(
+        Definition(name, kernels, dict(settings or {}), dict(state or {}), layout)
+    )

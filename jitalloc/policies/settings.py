@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.support.arguments import as_number, whole_number
 from jitalloc.units import MAX_SIZE, MiB, parse_size
 
 
@@ -20,28 +21,8 @@ class Setting:
     parse: Callable[[str, Any], Any]
 
 
-def _number(value: Any) -> int | float | None:
-    if isinstance(value, str):
-        for kind in (int, float):
-            try:
-                return kind(value)
-            except ValueError:
-                continue
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        return None
-    return int(value) if isinstance(value, numbers.Integral) else float(value)
-
-
 def whole(default: int | None, least: int, most: int) -> Setting:
-    def parse(name: str, value: Any) -> int:
-        number = _number(value)
-        if number is None or not least <= number <= most or number != int(number):
-            raise ArgumentError(
-                f"{name} must be a whole number from {least} to {most}, not {value!r}"
-            )
-        return int(number)
-
-    return Setting(default, parse)
+    return Setting(default, lambda name, value: whole_number(value, name, least, most))
 
 
 def mebibytes(default: int | None, least: int = 0) -> Setting:
@@ -68,7 +49,7 @@ def real(
     default: float | None, least: float = -math.inf, most: float = math.inf, strict: bool = False
 ) -> Setting:
     def parse(name: str, value: Any) -> float:
-        number = _number(value)
+        number = as_number(value)
         if number is None or not least <= number <= most or (strict and number in (least, most)):
             span = f"strictly between {least} and {most}" if strict else f"from {least} to {most}"
             raise ArgumentError(f"{name} must be a number {span}, not {value!r}")

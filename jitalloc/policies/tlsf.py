@@ -5,15 +5,27 @@ and splits the block at the request itself. Lists are last in, first out, and ar
 bins of the shared index.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from jitalloc.compiled.jit import highest_bit, inlined, rarely
-from jitalloc.engine.blocks import coalesce, mark_free, round_up, split, touch
-from jitalloc.engine.heap import NONE, USED, Heap
-from jitalloc.engine.index import first_from, index_ranked, unindex
-from jitalloc.engine.segments import get_block
-from jitalloc.policies.model import Model, Settings
+from jitalloc.compiled.jit import inlined
+from jitalloc.kit import (
+    NONE,
+    USED,
+    Heap,
+    coalesce,
+    first_from,
+    get_block,
+    highest_bit,
+    index_ranked,
+    mark_free,
+    rarely,
+    round_up,
+    split,
+    touch,
+    unindex,
+)
+from jitalloc.policies.model import Layout, Model, Settings
 from jitalloc.policies.settings import size, whole
 from jitalloc.units import MiB
 
@@ -71,23 +83,22 @@ class Tlsf(Model):
         "pool_size": size(64 * MiB, least=1),
     }
 
-    def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
-        heap = Heap(capacity)
-        heap.header = -(-values["header_size"] // values["alignment"]) * values["alignment"]
-        return heap
+    def layout(self) -> Layout:
+        header, alignment = self.values["header_size"], self.values["alignment"]
+        return Layout(header=header + -header % alignment)
 
-    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
-        return {**values, "pushes": 0}
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        return {**self.values, "pushes": 0}
 
-    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+    def candidates(self) -> dict[str, Iterable[Any]]:
         return {
             "pool_size": [size * MiB for size in (1, 4, 16, 64, 256, 1024, 4096)],
             "second_level_bits": [4, 5, 6],
         }
 
-    def unit(self, values: Mapping[str, Any]) -> int:
-        return values["alignment"]
+    def unit(self) -> int:
+        return self.values["alignment"]
 
-    def sized_for(self, values: Mapping[str, Any], capacity: int, whole: bool) -> dict[str, Any]:
-        size = capacity if whole else min(capacity, 64 * MiB)
-        return {"pool_size": size & -values["alignment"] or 1}
+    def arena_defaults(self, capacity: int, one_segment: bool) -> dict[str, Any]:
+        size = capacity if one_segment else min(capacity, 64 * MiB)
+        return {"pool_size": size & -self.values["alignment"] or 1}

@@ -12,9 +12,9 @@ def lower_bound(trace: Events) -> int:
     held, level, peak = np.zeros(0, np.int64), 0.0, 0.0
     with progress("adding up", None) as advance:
         for chunk in trace:
-            if len(held) < chunk._slots:
-                held = np.pad(held, (0, 2 * chunk._slots - len(held)))
-            level, peak = _add_up(chunk._slot, chunk.size, held, level, peak)
+            if len(held) < chunk.links.slots:
+                held = np.pad(held, (0, 2 * chunk.links.slots - len(held)))
+            level, peak = _add_up(chunk.links.slot, chunk.size, held, level, peak)
             advance(len(chunk))
     return int(peak)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitalloc.errors import ArgumentError
 from jitalloc.formats import read_trace
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import DEFAULT, MODELS, PolicyLike
 from jitalloc.policies.registry import policy as named_policy
 from jitalloc.traces.trace import Stream, Trace
@@ -66,7 +66,7 @@ def recorded_capacity(trace: Events) -> int | None:
     if recording is None:
         return None
     policy = policy_for(trace, None)
-    return recording.capacity or policy._model.limit(policy._values, None)
+    return recording.capacity or policy.model.limit(None)
 
 
 def policy_for(trace: Events, policy: PolicyLike | None, resized: bool = False) -> Policy:
@@ -76,10 +76,10 @@ def policy_for(trace: Events, policy: PolicyLike | None, resized: bool = False) 
     """
     recording = trace.origin.recording
     chosen = named_policy(default_name(trace) if policy is None else policy)
-    is_bare = set(chosen._given) <= set(chosen._model.unrecorded)
+    is_bare = set(chosen.given) <= set(chosen.model.unrecorded)
     if recording and chosen.name == recording.allocator and is_bare:
         kept = {k: v for k, v in recording.settings.items() if not resized or k != "total_memory"}
-        return Policy(chosen._model, kept | chosen._given)
+        return Policy(type(chosen.model), kept | chosen.given)
     return chosen
 
 
@@ -88,6 +88,6 @@ def is_as_recorded(trace: Events, policy: Policy) -> bool:
     recording = trace.origin.recording
     if recording is None or policy.name != recording.allocator:
         return False
-    unstated = dict.fromkeys(policy._model.unrecorded)
-    recorded = Policy(policy._model, {**recording.settings, **unstated})
+    unstated = dict.fromkeys(policy.model.unrecorded)
+    recorded = Policy(type(policy.model), {**recording.settings, **unstated})
     return recorded == policy.replace(**unstated)

@@ -67,7 +67,7 @@ def _note_owners(owners: np.ndarray, piece: Slice) -> None:
     chunk, rows = piece.chunk, piece.rows
     made = np.flatnonzero(chunk.op[rows] == OP_ALLOC)
     latest = np.full(owners.shape[1], -1)
-    np.maximum.at(latest, chunk._slot[rows][made], made)
+    np.maximum.at(latest, chunk.links.slot[rows][made], made)
     slots = np.flatnonzero(latest >= 0)
     owners[0, slots] = piece.first + latest[slots]
     for row, name in enumerate(_OWNER, start=1):

@@ -96,7 +96,7 @@ def lay_out(
     count = len(recording.start_blocks)
     address, request, slot = (
         np.concatenate([np.empty(0, np.int64), *map(column, head)])[:count]
-        for column in (lambda c: c["address"], lambda c: c.size, lambda c: c._slot)
+        for column in (lambda c: c["address"], lambda c: c.size, lambda c: c.links.slot)
     )
     segments = _segments(heap, model, recording, lane_of)
     if not oldest_first:
@@ -124,7 +124,7 @@ def lay_out(
     if placed != count or len(set(slot.tolist()) - {0}) != count:
         raise Inconsistent("some of the first blocks lie in no segment")
     heap.high_reserved = heap.reserved
-    _shelve_all(heap._pointer)
+    _shelve_all(heap.pointer)
 
 
 def _segments(
@@ -144,14 +144,14 @@ def _segments(
         if not expandable:
             found[address] = _Segment(address, size, pool, False, [(address, address + size)])
             continue
-        if not recording.settings.get("expandable_segments"):
+        paging = model.paging(heap, pool)
+        if paging is None:
             raise Inconsistent("expandable segments were turned off while the program ran")
-        page = model.page_size(heap, pool)
+        page, reservation = paging
         if size % page:
             raise Inconsistent(f"the stretch at {address:#x} is not made of whole pages")
         if (pool, address % page) not in found:
             base = _reservation_start(address, page, recording, sum(before[:2]) if before else 0)
-            reservation = int(heap.settings_record["reservation"][0])
             found[pool, address % page] = _Segment(
                 base, reservation + -reservation % page, pool, True, []
             )

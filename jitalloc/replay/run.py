@@ -10,7 +10,7 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_ADOPT
 from jitalloc.engine.replay import RECORD
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.replay import recorded
 from jitalloc.replay.inputs import Events, length_of
 from jitalloc.support.progress import progress
@@ -50,7 +50,7 @@ class Run:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.heap = setup.policy._new_heap(setup.capacity)
+        self.heap = setup.policy.new_heap(setup.capacity)
         self.events = 0
         self._lanes = {(0, 0): 0}
         self._lane_rows = np.zeros(1, np.uint32)
@@ -64,7 +64,7 @@ class Run:
 
     def slices(self, record: bool = False, until: int | None = None) -> Iterator[Slice]:
         """Replay as `finish` does. With `heap.pause_on_failure`, stop at the first failure."""
-        heap, loop = self.heap, self.setup.policy._compile()
+        heap, loop = self.heap, self.setup.policy.compile()
         heap.recording = record
         chunks, adopted = self._start()
         length = _FIRST_SLICE
@@ -79,7 +79,7 @@ class Run:
                     while (
                         not (heap.pause_on_failure and heap.failure_count) and heap.event < heap.end
                     ):
-                        loop(heap._pointer)
+                        loop(heap.pointer)
                         if self._system:
                             self._system.raise_pending()
                         if heap.paused:
@@ -117,24 +117,24 @@ class Run:
             head.append(next(chunks))
             self._admit(head[-1])
         policy = self.setup.policy
-        self.heap.follow_system = policy._model.ties_by_address(policy._values)
+        self.heap.follow_system = policy.model.ties_by_address()
         self._system = recorded.RecordedSystem(self.heap, recording, self.setup.capacity is None)
         recorded.lay_out(
-            self.heap, policy._model, recording, head, self.lane_of, self.setup.oldest_first
+            self.heap, policy.model, recording, head, self.lane_of, self.setup.oldest_first
         )
         return itertools.chain(head, chunks), len(recording.start_blocks)
 
     def _admit(self, chunk: Chunk) -> np.ndarray | None:
         """Make room for a chunk's slots and lanes, and return its lanes as the heap's rows."""
-        heap, new = self.heap, chunk._lanes[len(self._lane_rows) :]
-        if chunk._slots > heap.slots or new:
-            more = max(chunk._slots - heap.slots, 0)
+        heap, new = self.heap, chunk.links.lanes[len(self._lane_rows) :]
+        if chunk.links.slots > heap.slots or new:
+            more = max(chunk.links.slots - heap.slots, 0)
             heap.slots += more
             heap.make_room(blocks=more + more // 4, lanes=len(new))
             rows = np.array([self.lane_of(*pair) for pair in new], np.uint32)
             self._lane_rows = np.concatenate([self._lane_rows, rows])
-        renumbered = self.setup.recorded and chunk._lane is not None
-        return self._lane_rows[chunk._lane] if renumbered else chunk._lane
+        renumbered = self.setup.recorded and chunk.links.lane is not None
+        return self._lane_rows[chunk.links.lane] if renumbered else chunk.links.lane
 
     def _load(
         self, chunk: Chunk, lane: np.ndarray | None, rows: slice, adopted: int, record: bool
@@ -144,7 +144,11 @@ class Run:
         if adopted > 0:
             op = op.copy()
             op[:adopted] = OP_ADOPT
-        heap.event_op, heap.event_slot, heap.event_size = op, chunk._slot[rows], chunk.size[rows]
+        heap.event_op, heap.event_slot, heap.event_size = (
+            op,
+            chunk.links.slot[rows],
+            chunk.size[rows],
+        )
         if lane is None:
             heap.event_lane, heap.lane_mask = self._lane_rows, 0
         else:

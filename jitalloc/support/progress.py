@@ -1,15 +1,12 @@
 """A progress bar for long work, and a way for Ctrl-C to reach the threads that do it."""
 
 import contextlib
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import Any, TypeVar
-
-from jitalloc.policies.settings import whole
 
 Item = TypeVar("Item")
 
@@ -82,24 +79,9 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
         bar.close()
 
 
-@contextlib.contextmanager
-def threads(workers: int | None) -> Iterator[ThreadPoolExecutor]:
-    """A pool whose replays stop at their next slice when the block is left."""
-    cancelled = threading.Event()
-    pool = ThreadPoolExecutor(
-        cores() if workers is None else whole(1, 1, 4096).parse("workers", workers),
-        "jitalloc",
-        initializer=lambda: setattr(_STATE, "cancelled", cancelled),
-    )
-    try:
-        yield pool
-    finally:
-        cancelled.set()
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def stop_when(cancelled: threading.Event) -> None:
+    """Make this thread's work raise `CancelledError` at its next step once the event is set."""
+    _STATE.cancelled = cancelled
 
 
 def counted(items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Item]:

@@ -73,13 +73,13 @@ def as_html(sections: Sequence[Section]) -> str:
 
 
 class Answer:
-    """Prints itself as its `_sections`, at a prompt and in a notebook."""
+    """Prints itself as its `sections`, at a prompt and in a notebook."""
 
-    def _sections(self) -> list[Section]:
+    def sections(self) -> list[Section]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return as_text(self._sections())
+        return as_text(self.sections())
 
     def _repr_html_(self) -> str:
-        return as_html(self._sections())
+        return as_html(self.sections())

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,24 +16,32 @@ MAX_LANES = 16_384
 """The most pairs of stream and private pool in one trace. Each has an index of its own."""
 
 
+class Links(NamedTuple):
+    """What the replay loop reads in place of ids, streams and private pools."""
+
+    slot: np.ndarray
+    """Each event's slot: a small number that an allocation shares with its free."""
+    slots: int
+    """One more than the highest slot so far."""
+    lane: np.ndarray | None = None
+    """Each event's row in `lanes`; None if every event is in the first."""
+    lanes: tuple[tuple[int, int], ...] = ((0, 0),)
+    """The pairs of stream and private pool seen so far."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Chunk:
     """Consecutive events of a trace, as read-only columns."""
 
     _columns: Mapping[str, np.ndarray]
-    _slot: np.ndarray
-    _slots: int
-    _lane: np.ndarray | None = None
-    """Each event's row in `_lanes`; None if that is the first for all."""
-    _lanes: tuple[tuple[int, int], ...] = ((0, 0),)
-    """The pairs of stream and private pool seen so far."""
+    links: Links
 
     def __post_init__(self) -> None:
         for column in self._columns.values():
             column.flags.writeable = False
 
     def __len__(self) -> int:
-        return len(self._slot)
+        return len(self.links.slot)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self):,} events>"
@@ -133,7 +141,7 @@ class Linker:
             if "free_requested" in columns:
                 columns["free_requested"] -= np.searchsorted(strays, columns["free_requested"])
         lane = self._assign_lanes(columns)
-        return Chunk(columns, slot, self._slots.slots, lane, self._lanes.pairs), strays
+        return Chunk(columns, Links(slot, self._slots.slots, lane, self._lanes.pairs)), strays
 
     def _unpaired(self, op: np.ndarray, ids: np.ndarray, event: int, places: Places) -> TraceError:
         key = int(ids[event])

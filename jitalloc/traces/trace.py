@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError, TraceError
-from jitalloc.traces.chunk import Chunk, Linker
+from jitalloc.traces.chunk import Chunk, Linker, Links
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Frame, Origin
 
@@ -154,11 +154,14 @@ def join_chunks(chunks: Iterable[Chunk], origin: Origin) -> Trace:
     names = dict.fromkeys(name for part in parts for name in part.columns)
     columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
     columns["id"] = columns["id"].astype(np.int64, copy=False)
-    slot, lane = np.concatenate([part._slot for part in parts]), None
-    if any(part._lane is not None for part in parts):
-        lanes = [np.zeros(len(p), np.uint32) if p._lane is None else p._lane for p in parts]
+    slot, lane = np.concatenate([part.links.slot for part in parts]), None
+    if any(part.links.lane is not None for part in parts):
+        lanes = [
+            np.zeros(len(p), np.uint32) if p.links.lane is None else p.links.lane for p in parts
+        ]
         lane = np.concatenate(lanes)
-    whole = Chunk(columns, slot, max(part._slots for part in parts), lane, parts[-1]._lanes)
+    slots = max(part.links.slots for part in parts)
+    whole = Chunk(columns, Links(slot, slots, lane, parts[-1].links.lanes))
     return Trace.__new__(Trace)._fill(whole, origin)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jitalloc.errors import ArgumentError
 from jitalloc.traces import generators
-from jitalloc.traces.chunk import Chunk
+from jitalloc.traces.chunk import Chunk, Links
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Stream
 from jitalloc.units import MAX_SIZE, KiB, MiB, Size, parse_size
@@ -176,5 +176,5 @@ class _Workload(Stream):
         while left:
             op, slot, size, slots = next(batches)
             columns = {"op": op[:left], "id": slot[:left], "size": size[:left]}
-            yield Chunk(columns, slot[:left], slots)
+            yield Chunk(columns, Links(slot[:left], slots))
             left -= min(left, len(op))

@@ -16,7 +16,7 @@ def counts_references(function):
 
 @pytest.mark.parametrize("name", ["paddle-buddy", "torch-caching"])
 def test_the_compiled_loop_counts_no_references(name):
-    loop = ja.policy(name)._model.loop
+    loop = ja.policy(name).model.loop()
     fresh = numba.njit("int64(int64)", **loop._options)(loop._function)  # cached code has no IR
     assert not counts_references(fresh.inspect_llvm(fresh.signatures[0]))
 

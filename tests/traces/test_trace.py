@@ -25,7 +25,7 @@ def toggles(ids):
 
 
 def assert_slots_pair(ids, chunks):
-    slots = [slot for chunk in chunks for slot in chunk._slot.tolist()]
+    slots = [slot for chunk in chunks for slot in chunk.links.slot.tolist()]
     live, taken, most = {}, set(), 0
     for id, slot in zip(ids, slots, strict=True):
         if id in live:
@@ -66,8 +66,8 @@ def test_events_of_one_stream_and_pool_share_a_lane():
         for id, (stream, pool) in enumerate(pairs)
     ]
     trace = ja.Stream(tables).load()
-    assert [trace._lanes[lane] for lane in trace._lane] == pairs
-    assert len(trace._lanes) == 5
+    assert [trace.links.lanes[lane] for lane in trace.links.lane] == pairs
+    assert len(trace.links.lanes) == 5
 
 
 def test_streams_past_the_limit_are_refused():

@@ -74,9 +74,8 @@ class Account:
         heap, rows, blocks = self._moment.heap, self._moment.rows, self._moment.blocks
         idle = blocks["size"] * (self.free & (heap.left[rows] | heap.right[rows] == 0))
         paged = self.free & heap.segment_expandable[heap.segment[rows]].astype(bool)
-        page = np.array(
-            [model.page_size(heap, p) for p in blocks["pool"][paged].tolist()], np.int64
-        )
+        pagings = (model.paging(heap, pool) for pool in blocks["pool"][paged].tolist())
+        page = np.array([paging.page for paging in pagings if paging], np.int64)
         start = blocks["offset"][paged]
         pages = (start + blocks["size"][paged]) // page + start // -page
         idle[paged] = np.maximum(pages, 0) * page

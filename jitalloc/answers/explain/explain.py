@@ -53,7 +53,7 @@ class Explanation(Answer):
             "notes": list(self.notes),
         }
 
-    def _sections(self) -> list[Section]:
+    def sections(self) -> list[Section]:
         moment = f"After event {self.event or 0}"
         if self.failed:
             moment = f"When {format_size(self.request)} failed, at event {self.event}"
@@ -139,7 +139,7 @@ def explain_result(given: Result, event: int | None) -> Explanation:
     setup, policy = result._setup, result.policy
     event = event_to_explain(result, event)
     moment = moment_after(setup, event)
-    account, stacks = Account(moment, policy._model), setup.trace.origin.stacks
+    account, stacks = Account(moment, policy.model), setup.trace.origin.stacks
     pins = account.pins(stacks)
     free = account.usable if moment.failed else account.free
     largest_free = int(moment.blocks["size"][free].max(initial=0))
@@ -149,7 +149,7 @@ def explain_result(given: Result, event: int | None) -> Explanation:
         capacity, device_free = result.capacity, _device_free(setup, event)
         if device_free is not None:
             capacity = moment.heap.reserved + device_free
-        limit = policy._model.limit(policy._values, capacity)
+        limit = policy.model.limit(capacity)
         verdict = judge.of_failure(moment.request, Room(limit, capacity, device, device_free))
         if verdict.cause == LIVE_DATA and device_free is not None:
             notes.append(

@@ -104,7 +104,7 @@ def _first_of_runs(size: np.ndarray, edge: np.ndarray, alone: np.ndarray, most: 
 
 def limit_of(result: Result) -> tuple[str, int | None]:
     """The most that the allocator may reserve, named as the capacity or as a setting's limit."""
-    limit = result.policy._model.limit(result.policy._values, result.capacity)
+    limit = result.policy.model.limit(result.capacity)
     return "capacity" if limit == result.capacity else "limit", limit
 
 

@@ -78,7 +78,7 @@ def plot_segments(result: Result, event: int | None = None, ax: Any = None) -> A
     result = result_to_explain(result, event)
     event = event_to_explain(result, event)
     moment = moment_after(result._setup, event)
-    drawn = block_map(moment, result.policy._model, _CELLS)
+    drawn = block_map(moment, result.policy.model, _CELLS)
     reserved = int(drawn.parts.sum())
     width = _row_width(reserved, drawn.rows)
     rows = max(-(-reserved // width), 1)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jitalloc.answers.simulate import what_if_policy
 from jitalloc.errors import OutOfMemory
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.bound import lower_bound
 from jitalloc.replay.inputs import Events, TraceLike, repeatable
@@ -51,7 +51,7 @@ class Search:
         self, trace: Events, policy: Policy, bound: int, advance: Callable[[int], object] = int
     ) -> None:
         self._trace, self.policy, self.bound, self._advance = trace, policy, bound, advance
-        self._step = policy._model.capacity_step(policy._values)
+        self._step = policy.model.capacity_step()
         self._proven = False
         self.fits: bool | None = None
         """For `tune`: whether it runs on the user's device."""

@@ -8,7 +8,7 @@ from jitalloc.answers.search.capacity import Search
 from jitalloc.answers.search.tuning import Candidate, Tuning
 from jitalloc.answers.simulate import DAMAGE_DONE, what_if_policy
 from jitalloc.errors import ArgumentError, OutOfMemory
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.bound import lower_bound
 from jitalloc.replay.inputs import (
@@ -19,7 +19,8 @@ from jitalloc.replay.inputs import (
     recorded_capacity,
     repeatable,
 )
-from jitalloc.support.progress import counted, progress, threads
+from jitalloc.support.progress import counted, progress
+from jitalloc.support.threads import threads
 from jitalloc.traces.trace import Stream, Trace
 from jitalloc.units import Size
 
@@ -89,7 +90,7 @@ def _explore(
         return min(searches.values(), key=lambda found: _rank(found, base)).policy
 
     with progress("tuning", None) as advance, threads(workers) as pool:
-        base._compile()
+        base.compile()
         bound = lower_bound(events)
         untried = [base, *(grid or _neighbours(base))]
         while untried := [policy for policy in dict.fromkeys(untried) if policy not in tried]:
@@ -141,7 +142,7 @@ def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
 
 
 def _neighbours(policy: Policy) -> Iterator[Policy]:
-    for name, values in policy._model.candidates(policy._values).items():
+    for name, values in policy.model.candidates().items():
         for value in values:
             try:
                 yield policy.replace(**{name: value})

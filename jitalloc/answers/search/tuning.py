@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.support.text import Answer, Code, Section, Table
 from jitalloc.units import format_size
 
@@ -95,7 +95,7 @@ class Tuning(Answer, Sequence[Candidate]):
             "notes": list(self.notes),
         }
 
-    def _sections(self) -> list[Section]:
+    def sections(self) -> list[Section]:
         rows = [
             (
                 format_size(candidate.capacity),

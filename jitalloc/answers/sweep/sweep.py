@@ -10,7 +10,7 @@ from jitalloc.answers.search.tune import combinations
 from jitalloc.answers.simulate import what_if_policy
 from jitalloc.answers.sweep.workers import Job, outcomes
 from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import BUILT_IN, MODELS, PolicyLike
 from jitalloc.replay.inputs import (
     Events,
@@ -57,7 +57,7 @@ def sweep(
         digest = _digest(trace) if output else name
         varied = _varied(trace, chosen, settings or {}, resized=any(limits))
         for policy, capacity in itertools.product(varied, limits):
-            code = "" if isinstance(policy._model, BUILT_IN) else policy._model.loop.digest
+            code = "" if isinstance(policy.model, BUILT_IN) else policy.model.loop().digest
             key = hashlib.sha256(repr((digest, policy, code, capacity)).encode()).hexdigest()[:20]
             keys.append((name, policy, capacity, key))
             if not table.has(key):
@@ -102,13 +102,13 @@ def _varied(
     bases = [what_if_policy(trace, policy, resized) for policy in policies]
     changes = combinations(settings)
     for name in settings:
-        if not any(name.removeprefix(base._model.prefix) in base.settings for base in bases):
+        if not any(name.removeprefix(base.model.prefix) in base.settings for base in bases):
             raise unknown_name("setting", name, {key for base in bases for key in base.settings})
     if not bases:
         raise ArgumentError("a sweep needs at least one policy")
     varied: list[Policy] = []
     for base in bases:
-        own = [name for name in settings if name.removeprefix(base._model.prefix) in base.settings]
+        own = [name for name in settings if name.removeprefix(base.model.prefix) in base.settings]
         varied += dict.fromkeys(base.replace(**{k: change[k] for k in own}) for change in changes)
     return varied
 

@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from jitalloc.errors import ArgumentError
 from jitalloc.files.output import path_of, replacing
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 
 _COUNTS = (
     *("capacity", "lower_bound", "peak_requested", "peak_allocated", "peak_reserved"),

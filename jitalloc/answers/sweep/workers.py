@@ -14,10 +14,10 @@ from numba import cloudpickle
 
 from jitalloc.answers.simulate import simulate
 from jitalloc.errors import ArgumentError, import_extra
-from jitalloc.policies.model import Policy
+from jitalloc.policies.policy import Policy
 from jitalloc.replay.bound import lower_bound
 from jitalloc.replay.inputs import Events
-from jitalloc.support.progress import threads
+from jitalloc.support.threads import threads
 
 _WORKER_WAIT = 60
 """Seconds to wait for a Dask cluster to have a worker, as after it has lost one."""
@@ -102,7 +102,7 @@ def _with_retries(
 def _on_threads(pool: futures.Executor, traces: list[Events], jobs: list[Job]) -> Outcomes:
     def submit(number: int) -> Any:
         with contextlib.suppress(Exception):  # its run will report it
-            jobs[number].policy._compile()
+            jobs[number].policy.compile()
         return pool.submit(_run, traces[jobs[number].trace], jobs[number])
 
     for number, outcome in _gather(submit, list(range(len(jobs))), futures.as_completed):

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jitalloc.engine.heap import NO_LIMIT, Heap
 from jitalloc.errors import ArgumentError
-from jitalloc.policies.model import Model
+from jitalloc.kit import NO_LIMIT, Heap
+from jitalloc.policies.model import Layout, Model, Paging
 from jitalloc.policies.pairs import format_pairs
-from jitalloc.policies.settings import Setting, flag, mebibytes, real, size, whole
+from jitalloc.policies.settings import Setting, flag, mebibytes, real, size
 from jitalloc.policies.torch_caching import pools, rules, stats
+from jitalloc.policies.torch_caching.rounding import DIVISION_SLOTS, LEAST_DIVISIONS
+from jitalloc.support.arguments import whole_number
 from jitalloc.units import MiB, TiB
 
 NEWEST = "2.14"
@@ -24,7 +26,6 @@ _SINCE = {
 _OUTSIDE_CONF = ("version", "total_memory", "no_split_pools", "use_on_oom_pools")
 _NO_EFFECT = re.compile(r"pinned_\w+|release_lock_on_\w+malloc|graph_capture_record_stream_reuse")
 _UNLIMITED_TOTAL = 16 * TiB
-_SLOTS = 16
 
 
 def _version(name: str, value: Any) -> str:
@@ -56,13 +57,13 @@ def _divisions(name: str, value: Any) -> int | str:
 
 def _divisions_table(divisions: int | str, release: tuple[int, ...]) -> list[int]:
     if isinstance(divisions, int):
-        return [divisions] * _SLOTS
-    table, latest = [0] * _SLOTS, None
+        return [divisions] * DIVISION_SLOTS
+    table, latest = [0] * DIVISION_SLOTS, None
     for key, count in re.findall(r"(\d+|>):(\d+)", divisions):
         if key == ">":
-            first, last = (latest or 0) + (release >= (2, 10)), _SLOTS - 1
+            first, last = (latest or 0) + (release >= (2, 10)), DIVISION_SLOTS - 1
         else:
-            last = min(int(key).bit_length() - 1, _SLOTS - 1)
+            last = min(int(key).bit_length() - 1, DIVISION_SLOTS - 1)
             first, latest = 0 if latest is None else last, last
         table[first : last + 1] = [int(count)] * (last + 1 - first)
     return table
@@ -70,7 +71,7 @@ def _divisions_table(divisions: int | str, release: tuple[int, ...]) -> list[int
 
 def _pools(name: str, value: Any) -> str:
     numbers = re.findall(r"[^\s,()\[\]{}]+", str(value))
-    chosen = sorted({whole(None, 1, 62).parse(name, number) for number in numbers})
+    chosen = sorted({whole_number(number, name, 1, 62) for number in numbers})
     return f"[{','.join(map(str, chosen))}]"
 
 
@@ -81,6 +82,7 @@ def _mask(listed: str) -> int:
 class TorchCaching(Model):
     name = "torch-caching"
     unrecorded = _OUTSIDE_CONF
+    device_size = "total_memory"
     start = staticmethod(rules.start)
     allocate = staticmethod(rules.allocate)
     free = staticmethod(rules.free)
@@ -100,12 +102,14 @@ class TorchCaching(Model):
         "use_on_oom_pools": Setting("[]", _pools),
     }
 
-    def ignores(self, name: str, value: Any) -> bool:
+    @classmethod
+    def ignores(cls, name: str, value: Any) -> bool:
         if name == "backend" and value != "native":
             raise ArgumentError(f"backend:{value} is another allocator, which is not modelled")
         return name == "backend" or bool(_NO_EFFECT.fullmatch(name))
 
-    def validate(self, values: Mapping[str, Any]) -> None:
+    def validate(self) -> None:
+        values = self.values
         release = _release_of(values)
         for name, since in _SINCE.items():
             if release < since and values[name] != self.settings[name].default:
@@ -115,16 +119,16 @@ class TorchCaching(Model):
             if values[name] is not None:
                 mebibytes(None, least).parse(name, values[name])
 
-    def new_heap(self, values: Mapping[str, Any], capacity: int | None) -> Heap:
-        return Heap(
-            capacity,
-            pools=0,
-            pools_per_lane=pools.POOLS_PER_LANE,
-            own_ties=_release_of(values) == (2, 12),
-            burst=2 * values["expandable_segments"],  # a release can cut each free block in three
+    def layout(self) -> Layout:
+        return Layout(
+            pools.POOLS_PER_LANE,
+            per_lane=True,
+            own_ties=_release_of(self.values) == (2, 12),
+            burst=2 * self.values["expandable_segments"],  # a release can cut a free block in three
         )
 
-    def prepare(self, values: Mapping[str, Any], capacity: int | None) -> dict[str, Any]:
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        values = self.values
         release = _release_of(values)
         total = values["total_memory"] or capacity
         fraction = values["per_process_memory_fraction"]
@@ -145,7 +149,7 @@ class TorchCaching(Model):
             "max_split": (values["max_split_size_mb"] or 0) * MiB or NO_LIMIT,
             "slack": (values["max_non_split_rounding_mb"] or 0) * MiB or large_segment,
             "divides": any(divisions),
-            "least_divisions": 1 if release <= (2, 1) else 2,
+            "least_divisions": 1 if release <= (2, 1) else LEAST_DIVISIONS,
             "limit": limit,
             "reject_above": reject_above,
             "collects": threshold is not None and not values["expandable_segments"],
@@ -161,13 +165,12 @@ class TorchCaching(Model):
             "gauges": stats.new_gauges(),
         }
 
-    def limit(self, values: Mapping[str, Any], capacity: int | None) -> int | None:
-        limit = min(
-            self.prepare(values, capacity)["limit"], NO_LIMIT if capacity is None else capacity
-        )
+    def limit(self, capacity: int | None) -> int | None:
+        limit = min(self.prepare(capacity)["limit"], NO_LIMIT if capacity is None else capacity)
         return None if limit == NO_LIMIT else limit
 
-    def capacity_step(self, values: Mapping[str, Any]) -> int:
+    def capacity_step(self) -> int:
+        values = self.values
         reads_total = values["expandable_segments"] or values["throw_on_cudamalloc_oom"]
         reads_total |= values["per_process_memory_fraction"] is not None
         return MiB if reads_total and not values["total_memory"] else 0
@@ -175,30 +178,42 @@ class TorchCaching(Model):
     def pool_for(self, heap: Heap, lane: int, size: int) -> int:
         return pools.pool_for(lane, size)
 
-    def page_size(self, heap: Heap, pool: int) -> int:
-        large_segment = int(heap.settings_record["large_segment"][0])
-        return large_segment if pools.is_large(pool) else pools.SMALL_SEGMENT
+    def paging(self, heap: Heap, pool: int) -> Paging | None:
+        if not self.values["expandable_segments"]:
+            return None
+        record = heap.settings_record[0]
+        page = int(record["large_segment"]) if pools.is_large(pool) else pools.SMALL_SEGMENT
+        return Paging(page, int(record["reservation"]))
 
-    def guesses(self, values: Mapping[str, Any]) -> list[dict[str, Any]]:
-        older = ["2.12"] if values["throw_on_cudamalloc_oom"] else ["2.11", "2.12"]
-        return [{}] if values["version"] else [{}, *({"version": version} for version in older)]
+    def most_asked_for(self, request: int) -> int:
+        return request + self.values["large_segment_size_mb"] * MiB
 
-    def ties_by_address(self, values: Mapping[str, Any]) -> bool:
-        return _release_of(values) < (2, 12)
+    def check_arena(self) -> None:
+        if self.values["expandable_segments"]:
+            raise ArgumentError("an arena cannot have expandable_segments: its segments never grow")
 
-    def unit(self, values: Mapping[str, Any]) -> int:
-        return 1 if values["roundup_power2_divisions"] else pools.UNIT
+    def guesses(self) -> list[dict[str, Any]]:
+        older = ["2.12"] if self.values["throw_on_cudamalloc_oom"] else ["2.11", "2.12"]
+        return (
+            [{}] if self.values["version"] else [{}, *({"version": version} for version in older)]
+        )
 
-    def candidates(self, values: Mapping[str, Any]) -> dict[str, Iterable[Any]]:
+    def ties_by_address(self) -> bool:
+        return _release_of(self.values) < (2, 12)
+
+    def unit(self) -> int:
+        return 1 if self.values["roundup_power2_divisions"] else pools.UNIT
+
+    def candidates(self) -> dict[str, Iterable[Any]]:
         choices: dict[str, Iterable[Any]] = {
             "expandable_segments": [False, True],
             "max_split_size_mb": [None, 32, 64, 128, 256, 512, 1024],
             "roundup_power2_divisions": [0, 2, 4, 8, 16],
         }
-        if values["version"]:  # else the user's PyTorch may be too old for these
+        if self.values["version"]:  # else the user's PyTorch may be too old for these
             choices |= {"large_segment_size_mb": [20, 12, 32, 64]}
             choices |= {"max_non_split_rounding_mb": [None, 64, 256]}
-        if values["per_process_memory_fraction"] is not None:
+        if self.values["per_process_memory_fraction"] is not None:
             choices |= {"per_process_memory_fraction": [None]}
             choices |= {"garbage_collection_threshold": [None, 0.6, 0.8]}
         return choices

@@ -1,18 +1,30 @@
 """Expandable segments: reserved addresses, into which memory is mapped a page at a time."""
 
-from jitalloc.compiled.jit import inlined, kernel, out_of_line
-from jitalloc.engine.blocks import (
+from jitalloc.compiled.jit import inlined, kernel
+from jitalloc.kit import (
+    FREE,
+    HOLE,
+    NONE,
+    Heap,
+    best_fit,
     coalesce,
+    first_from,
+    give_back,
+    index,
+    index_ranked,
     is_free,
     is_whole,
+    map_pages,
+    next_fit,
     offset_of,
+    out_of_line,
+    reserve_addresses,
     round_up,
     shelve,
     split,
+    unindex,
+    unmap_pages,
 )
-from jitalloc.engine.heap import FREE, HOLE, NONE, Heap
-from jitalloc.engine.index import best_fit, first_from, index, index_ranked, next_fit, unindex
-from jitalloc.engine.segments import give_back, map_pages, reserve_addresses, unmap_pages
 from jitalloc.policies.model import Settings
 from jitalloc.policies.torch_caching import stats
 from jitalloc.policies.torch_caching.pools import HOLES, SMALL_SEGMENT, is_large, renumber

@@ -1,7 +1,7 @@
 """How the index's pools are numbered, and what the rules need to know about each."""
 
 from jitalloc.compiled.jit import inlined
-from jitalloc.engine.heap import Heap
+from jitalloc.kit import Heap
 from jitalloc.policies.model import Settings
 from jitalloc.units import MiB
 

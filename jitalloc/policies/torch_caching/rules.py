@@ -1,19 +1,32 @@
 """Rounding, search, split, and the steps taken when the search finds nothing."""
 
-from jitalloc.compiled.jit import highest_bit, inlined, kernel, out_of_line, rarely
-from jitalloc.engine.blocks import (
+from jitalloc.compiled.jit import inlined, kernel
+from jitalloc.kit import (
+    HOLE,
+    NO_LIMIT,
+    NONE,
+    USED,
+    Heap,
+    best_fit,
     coalesce,
+    get_block,
+    give_back,
     home,
+    index,
+    is_idle,
+    largest,
+    list_idle,
     mark_free,
+    out_of_line,
     pool_of,
+    pop_touched,
+    rarely,
     round_up,
     shelve,
     split,
     touch,
+    unindex,
 )
-from jitalloc.engine.heap import HOLE, NO_LIMIT, NONE, USED, Heap
-from jitalloc.engine.index import best_fit, index, largest, unindex
-from jitalloc.engine.segments import get_block, give_back, is_idle, list_idle, pop_touched
 from jitalloc.policies.model import Settings
 from jitalloc.policies.torch_caching import expandable, stats
 from jitalloc.policies.torch_caching.pools import (
@@ -28,6 +41,7 @@ from jitalloc.policies.torch_caching.pools import (
     private_pool,
     renumber,
 )
+from jitalloc.policies.torch_caching.rounding import rounded
 from jitalloc.units import MiB
 
 _REJECTED = -1
@@ -35,7 +49,7 @@ _REJECTED = -1
 
 @inlined
 def allocate(heap: Heap, settings: Settings, request: int, lane: int) -> int:
-    size = _divided(settings, request) if rarely(settings.divides != 0) else round_up(request, UNIT)
+    size = rounded(request, settings.divides, settings.divisions, settings.least_divisions)
     pool = pool_for(lane, size)
     if rarely(settings.collects != 0):
         settings.clock += is_large(pool) and not private_pool(heap, pool)
@@ -71,16 +85,6 @@ def free(heap: Heap, settings: Settings, block: int) -> None:
         if settings.serial:
             heap.tie[merged] = heap.tie[block]
     index(heap, pool, merged)
-
-
-@kernel
-def _divided(settings: Settings, request: int) -> int:
-    """Rounding with `roundup_power2_divisions`."""
-    power = highest_bit(request)
-    count = settings.divisions[min(max(power - 20, 0), 15)]
-    if count >= settings.least_divisions and request > UNIT * count:
-        return round_up(request, (1 << power) // count) if count > 1 else request
-    return round_up(request, UNIT)
 
 
 @inlined

@@ -5,9 +5,8 @@ Those that change with every event would slow a replay, so they move only when i
 
 import numpy as np
 
-from jitalloc.compiled.jit import kernel, out_of_line
-from jitalloc.engine.blocks import is_free, is_whole, pool_of
-from jitalloc.engine.heap import NONE, USED, Heap
+from jitalloc.compiled.jit import kernel
+from jitalloc.kit import NONE, USED, Heap, is_free, is_whole, out_of_line, pool_of
 from jitalloc.policies.model import Settings
 from jitalloc.policies.torch_caching.pools import is_large
 

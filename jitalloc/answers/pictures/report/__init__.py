@@ -52,7 +52,7 @@ def _settings(result: Result, policy: PolicyLike | None, capacity: Size | None) 
             "take minutes or more. To search anyway, run jitalloc tune."
         ]
     try:
-        return tune(result._setup.trace, policy, capacity)._sections()
+        return tune(result._setup.trace, policy, capacity).sections()
     except OutOfMemory as error:
         return [f"The settings cannot be ranked: {error}."]
 

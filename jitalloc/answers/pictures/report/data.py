@@ -66,7 +66,7 @@ def _levels(result: Result) -> tuple[int, dict[str, np.ndarray]]:
 def map_data(result: Result, explanation: Explanation) -> dict[str, Any]:
     setup, pins = result._setup, [pin.event for pin in explanation.pins]
     moment = moment_after(setup, -1 if explanation.event is None else explanation.event)
-    drawn = block_map(moment, result.policy._model, _CELLS, pins)
+    drawn = block_map(moment, result.policy.model, _CELLS, pins)
     sources, source = _sources(drawn, setup.trace.origin.stacks)
     cells = {name: column.tolist() for name, column in drawn.cells.items() if name != "stack"}
     for name in ("stream", "private_pool"):  # a script's numbers would round a large handle

@@ -1,0 +1,96 @@
+"""An allocator with its settings chosen, as users hold it."""
+
+import re
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from numba.core.errors import NumbaError
+
+from jitalloc.engine.heap import Heap
+from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.policies.model import Model, as_record
+from jitalloc.policies.pairs import format_pairs
+from jitalloc.policies.settings import ALIGNMENT
+
+
+class Policy:
+    """An allocator with its settings. It is immutable; `jitalloc.policy` makes one."""
+
+    def __init__(self, kind: type[Model], given: Mapping[str, Any]) -> None:
+        known = {**kind.settings, "align": ALIGNMENT}
+        self.given: dict[str, Any] = {}
+        """The settings that were named, parsed."""
+        for spelling, value in given.items():
+            name = spelling.removeprefix(kind.prefix)
+            if kind.ignores(name, value):
+                continue
+            if name not in known:
+                raise unknown_name(f"{kind.name} setting", spelling, known)
+            setting = known[name]
+            self.given[name] = setting.default if value is None else setting.parse(name, value)
+        self.model = kind(self.given)
+        self.changed = {k: v for k, v in sorted(self.given.items()) if v != known[k].default}
+        """The settings that differ from their defaults."""
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """Every setting in force. None stands for off, or for one that follows from others."""
+        return MappingProxyType({**self.model.values, "align": self.given.get("align")})
+
+    @property
+    def line(self) -> str:
+        """The line to paste to give the real allocator these settings, or else `str(self)`."""
+        upstream = {name: value for name, value in self.changed.items() if name != "align"}
+        return self.model.line(upstream) or str(self)
+
+    @property
+    def conf(self) -> str:
+        """The changed settings as `key:value,key:value`."""
+        return format_pairs(self.changed)
+
+    def replace(self, **settings: Any) -> "Policy":
+        """The same allocator with some settings changed. None restores a default."""
+        return Policy(type(self.model), self.given | settings)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.conf}".strip()
+
+    def __repr__(self) -> str:
+        changed = "".join(f", {name}={value!r}" for name, value in self.changed.items())
+        return f"policy({self.name!r}{changed})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Policy) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def compile(self) -> Callable[[int], int]:
+        """The replay loop. Threads cannot be interrupted while compiling, so call this first."""
+        try:
+            return self.model.loop().direct(1)
+        except KeyError as error:  # Numba's answer to a field that `settings` lacks
+            raise self._uncompiled(f"settings has no {error}") from error
+        except NumbaError as error:
+            lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
+            raise self._uncompiled(
+                " ".join([line for line in lines if line.strip()][:8])
+            ) from error
+
+    def _uncompiled(self, cause: str) -> ArgumentError:
+        return ArgumentError(f"policy {self.name} does not compile: {cause}")
+
+    def new_heap(self, capacity: int | None) -> Heap:
+        """An empty heap, ready for the loop that `compile` gives."""
+        layout = self.model.layout()
+        shared, per_lane = (0, layout.pools) if layout.per_lane else (layout.pools, 0)
+        heap = Heap(capacity, shared, per_lane, layout.own_ties, layout.burst)
+        heap.settings_record = record = as_record(self.model.prepare(capacity))
+        heap.settings = record.ctypes.data
+        heap.header, heap.alignment = layout.header, self.given.get("align") or 0
+        return heap

@@ -1,0 +1,53 @@
+"""The model of a policy that a user has registered."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from jitalloc.policies.model import Layout, Model
+from jitalloc.policies.settings import like
+
+
+class Definition(NamedTuple):
+    """The checked arguments of `register_policy`."""
+
+    name: str
+    kernels: Mapping[str, Callable[..., Any]]
+    defaults: Mapping[str, Any]
+    state: Mapping[str, Any]
+    layout: Layout
+
+
+class UserModel(Model):
+    definition: ClassVar[Definition]
+
+    def layout(self) -> Layout:
+        return self.definition.layout
+
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        return {**self.values, **self.definition.state}
+
+    def candidates(self) -> dict[str, Iterable[Any]]:
+        """Both values of a flag; a quarter to four times a size."""
+        choices: dict[str, Iterable[Any]] = {}
+        for name, value in self.values.items():
+            if isinstance(value, bool):
+                choices[name] = [False, True]
+            elif isinstance(value, int) and value:
+                choices[name] = [max(value * scale // 4, 1) for scale in (1, 2, 4, 8, 16)]
+        return choices
+
+    def __reduce__(self) -> Any:
+        """A worker has no such class, so the definition travels."""
+        return _rebuilt, (self.definition, self.values)
+
+
+def user_model(definition: Definition) -> type[UserModel]:
+    """A class of its own for this policy."""
+    members = {role: staticmethod(kernel) for role, kernel in definition.kernels.items()}
+    settings = {name: like(name, default) for name, default in definition.defaults.items()}
+    facts = {"name": definition.name, "settings": settings, "definition": definition}
+    return type("UserModel", (UserModel,), {**members, **facts})
+
+
+def _rebuilt(definition: Definition, values: Mapping[str, Any]) -> UserModel:
+    return user_model(definition)(values)
