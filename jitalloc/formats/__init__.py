@@ -7,13 +7,19 @@ A format is a module here with `matches(source)` and `read(source, device)`, and
 import importlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from jitalloc.errors import TraceError
+from jitalloc.errors import ArgumentError, TraceError
 from jitalloc.files.source import Source
-from jitalloc.traces.trace import Stream, Trace
+from jitalloc.traces.columns import Places
+from jitalloc.traces.origin import Origin
+from jitalloc.traces.table import columns_of, is_table
+from jitalloc.traces.trace import Events, Stream, Trace, assemble
+
+TraceLike = Events | str | os.PathLike[str] | Iterable[Any]
+"""A trace, a stream, an iterable of chunks, or anything that `read_trace` takes."""
 
 FORMATS = (
     "tables.parquet",
@@ -65,6 +71,35 @@ def _is_snapshot(data: Any) -> bool:
     return isinstance(data, list) and all(isinstance(s, Mapping) and "blocks" in s for s in data)
 
 
+def _is_read_whole(data: Any) -> bool:
+    """Whether this is a path, an open file, a table or a snapshot, and not a series of chunks."""
+    if is_table(data):
+        return not hasattr(data, "read_next_batch")  # an Arrow reader yields its batches
+    if isinstance(data, list):
+        return bool(data) and _is_snapshot(data)
+    return isinstance(data, str | bytes | os.PathLike) or hasattr(data, "read")
+
+
+def is_one_trace(data: Any) -> bool:
+    """False for a list or tuple of traces and paths, and for a dict of traces by name."""
+    if isinstance(data, Mapping):
+        return "op" in data or _is_snapshot(data)
+    if isinstance(data, list | tuple):
+        return not all(isinstance(item, Trace | Stream | str | os.PathLike) for item in data)
+    return True
+
+
+def as_events(trace: TraceLike) -> Events:
+    """A trace or a stream as it is, an iterable of chunks as a stream, or else `read_trace`."""
+    if isinstance(trace, Events):
+        return trace
+    if _is_read_whole(trace):
+        return read_trace(trace)
+    if not isinstance(trace, Iterable):
+        raise ArgumentError(f"a trace is a Trace, a path or an iterable of chunks, not {trace!r}")
+    return Stream(trace)
+
+
 def read_trace(source: Any, device: int | str | None = None) -> Trace:
     """The trace in a path, an open file, a table or a loaded PyTorch snapshot.
 
@@ -79,8 +114,9 @@ def read_trace(source: Any, device: int | str | None = None) -> Trace:
         return source.load()
     if _is_snapshot(source):
         return _module("snapshot").from_object(source, "snapshot", device)
-    if not isinstance(source, str | os.PathLike) and _module("tables.table").is_table(source):
-        return _module("tables.table").read(source)
+    if is_table(source):
+        origin = Origin(source="table", format="table")
+        return assemble(columns_of(source, "table"), origin, Places("table", "row {}".format))
     with Source(source) as opened:
         try:
             return _format_of(opened).read(opened, device)

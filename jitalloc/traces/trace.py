@@ -12,6 +12,7 @@ from jitalloc.errors import ArgumentError, TraceError
 from jitalloc.traces.chunk import Chunk, Linker, Links
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Frame, Origin
+from jitalloc.traces.table import columns_of, is_table
 
 STRAY_FREES = "dropped frees of blocks that the trace never saw allocated"
 
@@ -122,6 +123,10 @@ class Stream:
         _write(self, path)
 
 
+Events = Trace | Stream
+"""What a replay reads: iterating either one gives its chunks."""
+
+
 def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
     """Refuse a chunk, whose first event is `first`, if it points to stacks that do not exist."""
     if "stack" in chunk.columns and chunk["stack"].max(initial=0) >= len(origin.stacks):
@@ -130,7 +135,7 @@ def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
         raise Places(origin.source).error(first + event, problem)
 
 
-def _write(trace: Trace | Stream, path: str | os.PathLike[str]) -> None:
+def _write(trace: Events, path: str | os.PathLike[str]) -> None:
     from jitalloc.formats import write_trace  # the formats are built on this module
 
     write_trace(trace, path)
@@ -140,9 +145,7 @@ def _columns_of(table: Any) -> dict[str, Any]:
     if isinstance(table, Mapping):
         return dict(table)
     if isinstance(table, Chunk):
-        return dict(table._columns)
-    from jitalloc.formats.tables.table import columns_of, is_table
-
+        return {name: table[name] for name in table.columns}
     if not is_table(table):
         raise TraceError(f"a chunk must be a table of columns, not a {type(table).__name__}")
     return columns_of(table, "stream")

@@ -15,8 +15,8 @@ from jitalloc.files.source import Source
 from jitalloc.formats.streaming import Batch, read_batches
 from jitalloc.formats.tables import delimited
 from jitalloc.formats.tables.delimited import Header
-from jitalloc.formats.tables.names import EVENT, REPLAYED
 from jitalloc.formats.tables.numbers import plain_numbers
+from jitalloc.traces.column_names import EVENT, REPLAYED
 from jitalloc.traces.columns import NO_OP, OPTIONAL, Places, Unshared, op_code, op_codes
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Trace
@@ -101,7 +101,7 @@ def _parse_regular(block: bytes, header: Header) -> dict[str, np.ndarray] | None
     import pyarrow as pa
     from pyarrow import csv
 
-    from jitalloc.formats.tables.arrow import numpy_columns
+    from jitalloc.traces.arrow import numpy_columns
 
     if block.isspace():
         return None
@@ -168,7 +168,7 @@ def write(
     """Plain, unquoted rows. Streams are unsigned, as the handles that they stand for are."""
     from pyarrow import csv
 
-    from jitalloc.formats.tables.arrow import arrow_table
+    from jitalloc.traces.arrow import arrow_table
 
     file.write(",".join(names).encode() + b"\n")
     options = csv.WriteOptions(include_header=False, quoting_style="none", batch_size=1 << 16)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitalloc.files.source import MAX_LINE, Source, decode, plain
-from jitalloc.formats.tables.names import count_mentions, find_columns, problem_with
+from jitalloc.traces.column_names import count_mentions, find_columns, problem_with
 
 _DELIMITERS = ",;\t| "
 _RULE = re.compile(r"[-=+:|`\s\x1a]*")

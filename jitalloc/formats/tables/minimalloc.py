@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.errors import ArgumentError
 from jitalloc.files.source import Source
+from jitalloc.files.spreadsheet import as_text, from_text
 from jitalloc.formats.tables import delimited
 from jitalloc.formats.tables.numbers import plain_numbers
 from jitalloc.traces.columns import Places, checked_sizes, integers
@@ -21,9 +21,6 @@ from jitalloc.traces.trace import Trace, assemble
 
 COLUMNS = ("id", "lower", "upper", "size")
 EMPTY_LIFETIMES = "dropped blocks whose lifetime is empty"
-
-_FORMULA = re.compile(r"'*\s*(?!-\d+$)[-=+@]")
-"""Text that a spreadsheet would run, or that looks like such text once it is escaped."""
 
 
 class Lifetimes(NamedTuple):
@@ -65,8 +62,7 @@ def _parse(source: Source) -> tuple[Lifetimes, np.ndarray, Places]:
         first += block.count(b"\n")
     places = Places(source.name, lambda row: f"line {lines[row]}")
 
-    ids = [cell.strip() for cell in cells.pop("id")]
-    ids = [id[1:] if id[:1] == "'" and _FORMULA.match(id) else id for id in ids]
+    ids = [from_text(cell.strip()) for cell in cells.pop("id")]
     rows: dict[str, int] = {}
     for row, id in enumerate(ids):
         if not id:
@@ -137,7 +133,7 @@ def write_plan(
 
     if path_of(path).lower().endswith(".parquet"):
         raise ArgumentError(f"cannot write {path_of(path)}: a plan is written as CSV")
-    names = ["'" + id if _FORMULA.match(id) else id for id in map(str, ids)]
+    names = [as_text(str(id)) for id in ids]
     columns = [np.ravel(column).tolist() for column in (lower, upper, size, offsets)]
     if any(len(column) != len(names) for column in columns):
         raise ArgumentError("ids, lower, upper, size and offsets must have the same length")

@@ -9,7 +9,7 @@ import numpy as np
 from jitalloc.errors import JitallocError
 from jitalloc.files.source import Source
 from jitalloc.formats.streaming import Batch, check_length, read_batches
-from jitalloc.formats.tables.names import EVENT
+from jitalloc.traces.column_names import EVENT
 from jitalloc.traces.columns import OPTIONAL, Places
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Trace
@@ -70,8 +70,8 @@ def describe(source: Source) -> tuple[Origin, int]:
 
 
 def batches(source: Source) -> Iterator[Batch]:
-    from jitalloc.formats.tables.arrow import numpy_columns
-    from jitalloc.formats.tables.table import choose_columns, columns_of
+    from jitalloc.traces.arrow import numpy_columns
+    from jitalloc.traces.table import choose_columns, columns_of
 
     with _opened(source) as file:
         header, ours = file.schema_arrow.names, _is_ours(source, file)
@@ -108,8 +108,8 @@ def write(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from jitalloc.formats.tables.arrow import OP_TYPE, arrow_table
     from jitalloc.formats.tables.origin_json import encode_origin
+    from jitalloc.traces.arrow import OP_TYPE, arrow_table
 
     schema = pa.schema([(name, OP_TYPE if name == "op" else pa.int64()) for name in names])
     rising = [name for name in names if name in ("id", "time", "free_requested")]

@@ -6,13 +6,10 @@ from typing import Any
 import numpy as np
 
 from jitalloc.errors import TraceError
-from jitalloc.formats.tables.names import EVENT, REPLAYED, find_columns, problem_with
-from jitalloc.traces.columns import Places
-from jitalloc.traces.origin import Origin
-from jitalloc.traces.trace import Trace, assemble
+from jitalloc.traces.column_names import EVENT, REPLAYED, find_columns, problem_with
 
 _KEPT_IF_WHOLE = ("time", "address")
-"""People give these names to dates and labels too, which are none of our business."""
+"""Columns with these names may hold dates or labels; they are then left out."""
 
 
 def is_table(data: Any) -> bool:
@@ -38,7 +35,7 @@ def columns_of(table: Any, source: str) -> dict[str, Any]:
         values = list(table.values())
         columns = {name: values[at] for name, at in choose_columns(list(table), source).items()}
     else:
-        from jitalloc.formats.tables.arrow import numpy_columns
+        from jitalloc.traces.arrow import numpy_columns
 
         columns = numpy_columns(_arrow_columns(table, source))
     return {
@@ -85,9 +82,3 @@ def _from_pandas(series: Any) -> Any:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):  # mixed types
         return series.to_numpy(object, na_value=None)
-
-
-def read(table: Any) -> Trace:
-    """The trace in a table. Errors count its rows from 0."""
-    origin = Origin(source="table", format="table")
-    return assemble(columns_of(table, "table"), origin, Places("table", "row {}".format))
