@@ -11,6 +11,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def commands(page):
+    """The arguments of each command in a page's console blocks, and the output shown for it."""
+    text = "".join(blocks(page, "console")).replace("\\\n", "")
+    found = re.findall(r"^\$ (?:jitalloc|scripts/run) (.*)\n((?:(?!\$ ).*\n)*)", text, re.M)
+    assert len(found) == len(re.findall(r"^\$ ", text, re.M)), f"{page} runs another program"
+    return [(command.split(), shown) for command, shown in found]
+
+
 def example_policy():
     """The manual's own policy, `worst-fit`, as the text of a file."""
     return blocks(ROOT / "docs" / "own-policy.md", "python")[0]
