@@ -6,7 +6,7 @@ import pytest
 import jitalloc as ja
 from jitalloc.policies.registry import BUILT_IN
 from tests.conftest import ROOT, absent
-from tests.manual import PAGES, blocks
+from tests.manual import PAGES, blocks, commands
 from tests.processes import python
 
 
@@ -26,10 +26,8 @@ def test_the_python_examples_run(page, folder):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
 def test_the_commands_print_what_the_page_shows(page, folder):
-    sessions = "".join(blocks(page, "console")).replace("\\\n", "")
-    for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", sessions, re.M):
-        arguments = command.replace("scripts/run", "jitalloc").split()
-        printed = " ".join(python("-m", *arguments, cwd=folder).stdout.split())
+    for arguments, shown in commands(page):
+        printed = " ".join(python("-m", "jitalloc", *arguments, cwd=folder).stdout.split())
         for line in shown.splitlines():
             assert line == "..." or " ".join(line.split()) in printed
 
@@ -40,8 +38,22 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_has_every_public_name_and_setting():
+def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in ja.__all__ if not re.search(rf"`{name}\b", reference)] == []
-    policies = (ROOT / "docs" / "policies.md").read_text()
-    assert [name for model in BUILT_IN for name in model.settings if name not in policies] == []
+
+
+def test_the_kit_is_documented():
+    page = (ROOT / "docs" / "own-policy.md").read_text()
+    assert [name for name in ja.kit.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("model", BUILT_IN, ids=lambda model: model.name)
+def test_each_setting_has_a_row_with_its_default_and_what_it_does(model):
+    page = (ROOT / "docs" / "policies.md").read_text()
+    section = page.partition(f"\n## `{model.name}`\n")[2].partition("\n## ")[0]
+    rows = dict(re.findall(r"^\| `(\w+)` \| ([^|]+) \| [^|]+ \|$", section, re.M))
+    assert set(rows) == set(model.settings)
+    for name, setting in model.settings.items():
+        if setting.default is not None:  # None has its meaning in words
+            assert setting.parse(name, rows[name].strip("`")) == setting.default, name

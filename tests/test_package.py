@@ -1,47 +1,146 @@
 import ast
+import graphlib
 import inspect
+from collections import Counter, defaultdict
 
 import pytest
 
 import jitalloc as ja
+from jitalloc.policies.registry import BUILT_IN
 from tests.conftest import ROOT
 from tests.processes import python
 
-BASE = {"errors", "units"}
-MAY_IMPORT = {
-    "errors": set(),
-    "units": {"errors"},
-    "engine": BASE,
-    "kit": BASE | {"engine"},
-    "traces": BASE | {"engine"},
-    "policies": BASE | {"engine"},
-    "analysis": BASE | {"engine", "traces", "policies"},
-    "memory": BASE | {"engine", "traces", "policies"},
-    "pools": BASE | {"engine", "traces", "policies", "memory"},
-}
+LAYOUT = [
+    *("__main__", "cli", "__init__", "answers", "pools", "memory", "replay", "planning", "swap"),
+    *("recording", "formats", "files", "traces", "policies", "kit", "engine", "compiled"),
+    *("support", "units", "errors"),
+]
+"""A package may import only those after it."""
+LATE_IMPORT = ("jitalloc.traces.trace", "write", "formats")
+"""The module and method that may import upwards, and the package that they may import."""
+OTHER_LIBRARIES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit"}
+"""NamedTuple's methods and `os._exit`, which are public in spite of their names."""
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_one_way(layer):
-    package = ROOT / "jitalloc"
-    paths = [*package.glob(f"{layer}/**/*.py"), *package.glob(f"{layer}.py")]
-    assert paths
-    for path in paths:
-        used = {f"{name}.".split(".")[1] for name in imports(path) if name.startswith("jitalloc")}
-        assert used <= MAY_IMPORT[layer] | {layer}, path
+def package_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+PATHS = sorted((ROOT / "jitalloc").rglob("*.py"))
+TREES = {module_of(path): ast.parse(path.read_text()) for path in PATHS}
+
+
+def imported_names(tree):
+    """Each statement that imports from jitalloc, wherever it stands, with each dotted name."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "imports are absolute"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [prefix + alias.name for alias in node.names]
+            yield from ((node, name) for name in names if name.split(".")[0] == "jitalloc")
+
+
+def imports(module):
+    """The modules that this one imports, apart from `LATE_IMPORT`."""
+    late = {
+        node
+        for function in ast.walk(TREES[module])
+        if isinstance(function, ast.FunctionDef)
+        for node, name in imported_names(function)
+        if (module, function.name, package_of(name)) == LATE_IMPORT
+    }
+    names = [name for node, name in imported_names(TREES[module]) if node not in late]
+    return {name if name in TREES else name.rpartition(".")[0] for name in names}
+
+
+def test_imports_point_down_the_layout():
+    assert {package_of(module) for module in TREES} == set(LAYOUT)
+    upwards = [
+        f"{module} imports {used}"
+        for module in TREES
+        for used in imports(module)
+        if LAYOUT.index(package_of(used)) < LAYOUT.index(package_of(module))
+    ]
+    assert not upwards, "\n".join(upwards)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    try:
+        graphlib.TopologicalSorter({module: imports(module) for module in TREES}).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif is_own_attribute(node) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+
+
+def is_own_attribute(node):
+    return isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls", "super()")
+
+
+def test_no_package_touches_the_private_attributes_of_another():
+    known = defaultdict(lambda: set(OTHER_LIBRARIES))
+    for module, tree in TREES.items():
+        known[package_of(module)].update(defined_names(tree))
+    touched = [
+        f"{module}, line {node.lineno}: {ast.unparse(node)}"
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and is_private(node.attr)
+        if not is_own_attribute(node) and node.attr not in known[package_of(module)]
+    ]
+    assert not touched, "\n".join(touched)
+
+
+def test_no_package_imports_the_private_names_of_another():
+    imported = [
+        f"{module} imports {name}"
+        for module, tree in TREES.items()
+        for _, name in imported_names(tree)
+        if package_of(name) != package_of(module) and any(map(is_private, name.split(".")))
+    ]
+    assert not imported, "\n".join(imported)
+
+
+def test_no_folder_has_more_than_fifteen_modules():
+    counts = Counter(path.parent for path in PATHS if path.name != "__init__.py")
+    assert {folder: count for folder, count in counts.items() if count > 15} == {}
+
+
+@pytest.mark.parametrize("model", BUILT_IN, ids=lambda model: model.name)
+def test_a_built_in_policy_reaches_the_engine_only_through_the_kit(model):
+    file_or_folder = model.__module__.split(".")[:3]
+    own = [module for module in TREES if module.split(".")[:3] == file_or_folder]
+    used = {package_of(name) for module in own for name in imports(module)}
+    assert used & {"kit", "engine"} == {"kit"}
+
+
+def test_the_architecture_page_names_every_package():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    folders = {f"`{path.parent.name}/`" for path in PATHS if path.parent != ROOT / "jitalloc"}
+    assert {folder for folder in folders if folder not in page} == set()
 
 
 def test_importing_compiles_nothing_and_imports_nothing_heavy():
-    code = "import sys, jitalloc; print(len(jitalloc.compiled.jit._DISPATCHERS), *sys.modules)"
+    code = (
+        "import sys; from jitalloc import *; from jitalloc.compiled import jit; "
+        "print(len(jit._DISPATCHERS), *sys.modules)"
+    )
     compiled, *modules = python("-c", code).stdout.split()
     heavy = {
         "cuda",
