@@ -18,8 +18,12 @@ LAYOUT = [
 """A package may import only those after it."""
 LATE_IMPORT = ("jitalloc.traces.trace", "write", "formats")
 """The module and method that may import upwards, and the package that they may import."""
-OTHER_LIBRARIES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit"}
-"""NamedTuple's methods and `os._exit`, which are public in spite of their names."""
+OTHER_LIBRARIES = {
+    *("_asdict", "_field_defaults", "_fields", "_make", "_replace"),  # NamedTuple
+    *("_C", "_cuda_isHistoryEnabled", "_profiler_enabled"),  # PyTorch
+    *("_record_memory_history", "_snapshot"),  # PyTorch
+    "_exit",  # os
+}
 
 
 def module_of(path):
