@@ -13,7 +13,7 @@ from jitalloc.units import Size, parse_size
 class AlignedAllocator:
     """A system allocator, over another or over an arena, whose memory is aligned.
 
-    `alignment` is a power of two. Failures pass through.
+    `alignment` is a power of two. Errors of the underlying allocator are raised unchanged.
     """
 
     def __init__(self, underlying: Any, alignment: Size) -> None:
@@ -31,12 +31,12 @@ class AlignedAllocator:
         return getattr(self.underlying, "device", None)
 
     def allocate(self, size: Size) -> tuple[Any, int]:
-        """Ask for `size + alignment`, and give all of that from its first aligned byte on."""
-        whole, index = self.underlying.allocate(parse_size(size) + self.alignment)
-        data = as_bytes(whole)
+        """Allocate `size + alignment` bytes, and return them from the first aligned byte on."""
+        padded, index = self.underlying.allocate(parse_size(size) + self.alignment)
+        data = as_bytes(padded)
         skip = skip_to_aligned(address_of(data), self.alignment)
         memory = view((data.nbytes - skip,), BYTE, data, skip)
-        self._live[id(memory)] = memory, whole
+        self._live[id(memory)] = memory, padded
         return memory, index
 
     def free(self, memory: Any, index: int) -> None:
@@ -46,8 +46,9 @@ class AlignedAllocator:
         entry = self._live.pop(id(memory), None)
         if entry is None:
             raise StateError(NOT_LIVE)
+        _, padded = entry
         try:
-            self.underlying.free(entry[1], index)
+            self.underlying.free(padded, index)
         except Exception:
             self._live[id(memory)] = entry
             raise

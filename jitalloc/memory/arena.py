@@ -1,4 +1,7 @@
-"""Real memory, managed by the same compiled policies that a simulation runs."""
+"""Real memory, managed by the same compiled policies that a simulation runs.
+
+`empty`, `allocate` and `free` follow the protocol for interrupts in the docstring of `core`.
+"""
 
 # ruff: noqa: SIM105 (`suppress` is a call, which an interrupt could end before the lock is let go)
 
@@ -14,7 +17,7 @@ from jitalloc.engine.heap import SEGMENT_ALIGNMENT, Heap
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import ArgumentError, StateError
 from jitalloc.memory import gate
-from jitalloc.memory.core import Core, Lease, Result
+from jitalloc.memory.core import Core, Lease, T
 from jitalloc.memory.cpu import CPUAllocator
 from jitalloc.memory.device import DeviceArray, view
 from jitalloc.memory.fitting import fitted
@@ -30,8 +33,8 @@ from jitalloc.policies.settings import ALIGNMENT
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MAX_SIZE, MiB, Size, format_size, parse_size
 
-_FREE_AT_ONCE = MiB
-"""A smaller array's death is only noted, by C code, which is quicker and cannot lose a Ctrl-C."""
+_FREE_NOW_FROM = MiB
+"""An array of this size is freed when it dies. A smaller one waits for the arena's next call."""
 
 
 class Arena:
@@ -86,9 +89,9 @@ class Arena:
         except TypeError:
             shape, dtype, size = layout_of.__wrapped__(dtype, *shape)
         if not size:
-            return self._nothing(shape, dtype)
-        on_death = self._note_death if size < _FREE_AT_ONCE else self._core.free_now
-        handle, runs = 0, None
+            return self._array_of_no_bytes(shape, dtype)
+        on_death = self._note_death if size < _FREE_NOW_FROM else self._core.free_now
+        handle, outcomes = 0, None
         with LOCK:
             if self._dead:
                 self._core.collect()
@@ -96,8 +99,8 @@ class Arena:
                 # A plain call could be interrupted before its result was stored, and leak it.
                 [(handle, segment, offset)] = map(self._place, (self._pointer,), (size,))
                 if handle < 0:
-                    runs = [handle]
-                    handle = self._core.finish_allocation(size, handle, runs)
+                    outcomes = [handle]
+                    handle = self._core.finish_allocation(size, handle, outcomes)
                     segment, offset = self._core.locate(handle)
                     on_death = self._core.free_now  # its segment may go back with it
                 array = self._view(shape, dtype, self._windows[segment], offset)
@@ -105,12 +108,16 @@ class Arena:
                 lease.handle = handle
                 self._leases[handle] = lease
             except BaseException:
-                self._core.discard(runs[-1] if runs else handle)
+                self._core.discard(outcomes[-1] if outcomes else handle)
                 raise
         return array
 
     def allocate(self, size: Size) -> int:
-        """The handle of a raw block, which lasts until `free` or the end of the arena."""
+        """The handle of a raw block, which lasts until `free` or the end of the arena.
+
+        It costs one step of the policy, and a call of the system allocator if a segment is needed.
+        Raises `OutOfMemory` as `empty` does, and `StateError` if the arena is closed.
+        """
         if type(size) is not int or not 0 <= size <= MAX_SIZE:
             size = parse_size(size)
         try:  # `with LOCK`, at half the cost
@@ -144,22 +151,22 @@ class Arena:
                 pass
 
     def address(self, handle: int) -> int:
-        """A raw block's pointer; 0 for a request of no bytes."""
+        """A raw block's pointer; 0 for a request of no bytes. Raises as `block` does."""
         return self.block(handle).address
 
     def block(self, handle: int) -> Block:
-        """Where a raw block lies."""
+        """A raw block's segment, offset and sizes. Raises `StateError` if it is not live."""
         with LOCK:
-            return self._core.alone(lambda: block_at(self._core.heap, self._raw(handle)))
+            return self._core.while_busy(lambda: block_at(self._core.heap, self._raw(handle)))
 
     def release(self) -> int:
         """Give idle segments back, if the policy does, and return how many bytes that was."""
         with LOCK:
-            self._core.sweep()
+            self._core.collect_all()
             return self._core.step(OP_RELEASE)
 
     def stats(self) -> Stats:
-        """Takes O(blocks)."""
+        """The figures that `Allocator.stats` gives. Takes O(blocks)."""
         return self._read(stats_of)
 
     def blocks(self) -> dict[str, np.ndarray]:
@@ -171,13 +178,13 @@ class Arena:
         self._read(check)
 
     def trace(self) -> Trace:
-        """Every event so far, even after `close`. Needs `record=True`."""
+        """A copy of all events, even after `close`. Raises `StateError` without `record=True`."""
         core = self._core
         if not core.gate.event_rows:
             raise StateError("the arena keeps no trace: make it with record=True")
         with LOCK:
             if not self.closed:
-                core.sweep()
+                core.collect_all()
             log = core.gate.table().copy()
         return trace_of(log, self.policy, self.capacity, self.device, core.segments.refusals)
 
@@ -205,19 +212,14 @@ class Arena:
         if self.closed:
             return f"<Arena {self.policy}: closed>"
         with LOCK:
-            self._collect()
+            self._core.collect()
             held = format_size(self._core.heap.allocated), format_size(self._core.heap.reserved)
         return f"<Arena {self.policy}: {held[0]} allocated, {held[1]} reserved>"
 
-    def _collect(self) -> None:
-        """Free the blocks of the arrays that have died. Unlike `release`, it walks no others."""
+    def _read(self, reader: Callable[[Heap], T]) -> T:
         with LOCK:
-            self._core.collect()
-
-    def _read(self, reader: Callable[[Heap], Result]) -> Result:
-        with LOCK:
-            self._core.sweep()
-            return self._core.alone(reader, self._core.heap)
+            self._core.collect_all()
+            return self._core.while_busy(reader, self._core.heap)
 
     def _raw(self, handle: Any) -> int:
         try:
@@ -229,9 +231,15 @@ class Arena:
             self._core.require_raw(number)
         return number
 
-    def _nothing(self, shape: Shape, dtype: np.dtype) -> Any:
+    def _array_of_no_bytes(self, shape: Shape, dtype: np.dtype) -> Any:
         if self.closed:
             self._core.require_open()
         if self.device is None:
             return np.empty(shape, dtype)
         return DeviceArray(0, shape, dtype, self.device)
+
+
+def free_dead_arrays(arena: Arena) -> None:
+    """Free the blocks of the arrays that have died. Unlike `release`, it visits no other block."""
+    with LOCK:
+        arena._core.collect()

@@ -1,4 +1,44 @@
-"""An arena's heap, and every path through it but the quickest. Callers hold `LOCK`."""
+"""An arena's heap, and every path through it but the quickest. Callers hold `LOCK`.
+
+The protocol for interrupts
+---------------------------
+Read this before editing `core`, `gate`, `segments` or the quick paths of `arena`. An *event* is one
+allocation, free or release. Two things can happen in the middle of any Python code here:
+
+- An *interrupt*: a signal handler raises, as Ctrl-C does. That can happen on entering a function,
+  at the end of a loop's turn, and after a call returns but before its result is stored.
+- *Re-entry*: a finalizer, a signal handler or a system allocator calls the arena on the same
+  thread. `LOCK` is re-entrant, so it keeps out only other threads.
+
+After either, the heap must be consistent, the log must match it, the lock must be released, and no
+array's block may be lost. These rules give that. `tests/memory/test_safety.py` exercises them.
+
+1. An event and its row in the log are one compiled call, `gate.run` or `gate.place`. Python runs
+   inside it only in the callbacks of `Segments`.
+2. The gate is `BUSY` during that call, and while Python reads or grows the heap (`while_busy`).
+   A call that re-enters then gets `NOT_OPEN`: a free is queued in `dead`, and anything else raises
+   `StateError`. If a policy raises, the gate stays `BUSY` for good. Wherever the gate is open, the
+   heap is consistent and a call that re-enters runs as usual.
+3. An exception in a callback cannot pass through compiled code. `Segments` keeps it, and the heap
+   sees a refusal. So an event that called the system pauses the heap and marks its outcome
+   (`CALLED_SYSTEM`). `step` then calls `_resume`, and raises the kept exception.
+4. A paused heap answers every event with `NEEDS_ROOM`, which also leads to `_resume`. That unpauses
+   the heap last and is safe to repeat, so the next call finishes what an interrupt cut short.
+5. A new handle is stored before an interrupt can come. The gate is called through `map`, which is
+   unpacked or given to `list.extend`, so no Python call returns in between. On any exception,
+   `discard` queues the block unless it has a lease by then. The quick path of `Arena.allocate` is
+   exempt: an interrupt there can leave a raw block until the arena ends.
+6. An array's block has a `Lease` in `leases` until the block is freed. The array's death puts the
+   lease in `dead`, and `collect` frees the block. An interrupt can lose a lease from `dead` but not
+   from `leases`, where `collect_all` finds it. A second free of a handle changes nothing.
+7. A `finally` that releases the lock or opens the gate does so first, and with no Python function:
+   no helper, property or `contextlib.suppress`. A bare `LOCK.acquire()` goes inside the `try`, and
+   the release ignores `RuntimeError`, since the wait for the lock may have been interrupted.
+
+Python drops an exception that is raised in a weak reference's callback. A small array's callback is
+therefore `dead.append`, which is C code and cannot lose a Ctrl-C. The callback of a large array, or
+of one that took a new segment, is `free_now`, so that its memory can go back at once.
+"""
 
 import sys
 import weakref
@@ -17,11 +57,11 @@ from jitalloc.memory.segments import Segments
 from jitalloc.policies.allocator import out_of_memory, stepping_heap
 from jitalloc.policies.policy import Policy
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 _NOT_RUN = 1 << 63  # no outcome is as large
 _STATE = gate.Gate.fields["state"].word
-_SHUT = {
+_WHY_NOT_OPEN = {
     gate.BUSY: "the arena is in the middle of another call, or its policy raised an error in one",
     gate.CLOSED: "the arena is closed",
 }
@@ -38,13 +78,13 @@ class Core:
     """Runs events, and frees the blocks whose arrays have died."""
 
     def __init__(
-        self, policy: Policy, capacity: int | None, segments: Segments, record: bool
+        self, policy: Policy, capacity: int | None, segments: Segments, logging: bool
     ) -> None:
         self.segments = segments
         self.heap = stepping_heap(policy, capacity, segments)
         # A traceback can keep the heap, and with it the segments, long after the arena.
         weakref.finalize(self, segments.abandon).atexit = False
-        self.gate = gate.Gate(self.heap, record)
+        self.gate = gate.Gate(self.heap, logging)
         self.run = gate.run.direct(3)
         self.leases: dict[int, Lease] = {}
         self.dead: deque[Any] = deque()
@@ -54,10 +94,10 @@ class Core:
 
     def require_open(self) -> None:
         if self.gate.state != gate.OPEN:
-            raise StateError(_SHUT[self.gate.state])
+            raise StateError(_WHY_NOT_OPEN[self.gate.state])
 
-    def alone(self, action: Callable[..., Result], *arguments: Any) -> Result:
-        """Run Python code on the heap, while finalizers and signal handlers are turned away."""
+    def while_busy(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Run Python code on the heap with the gate busy, so that no other event can start."""
         self.require_open()
         words = self.gate.words  # a store through `gate.state` could itself be interrupted
         try:
@@ -67,63 +107,64 @@ class Core:
             words[_STATE] = gate.OPEN
 
     def step(
-        self, op: int, value: int = 0, outcome: int = _NOT_RUN, runs: list[int] | None = None
+        self, op: int, value: int = 0, outcome: int = _NOT_RUN, outcomes: list[int] | None = None
     ) -> int:
         """Run an event, or carry it on from a quick path's outcome, until it is done or refused.
 
-        Outcomes go into `runs` as they arise, where an interrupted caller still finds them.
+        Each outcome is appended to `outcomes`, where a caller that is interrupted can find it.
         """
-        runs = [] if runs is None else runs
+        outcomes = [] if outcomes is None else outcomes
         try:
             while outcome in (_NOT_RUN, step.NEEDS_ROOM):
                 if outcome == step.NEEDS_ROOM:
-                    self.alone(self._tidy)
-                runs.extend(map(self.run, [self.gate.pointer], [op], [value]))
-                outcome = runs[-1]
-            if outcome == gate.SHUT:
+                    self.while_busy(self._resume)
+                outcomes.extend(map(self.run, [self.gate.pointer], [op], [value]))
+                outcome = outcomes[-1]
+            if outcome == gate.NOT_OPEN:
                 self.require_open()
-            if outcome <= gate.UNSETTLED or outcome == step.REFUSED:
-                self.alone(self._tidy)
+            if outcome <= gate.CALLED_SYSTEM or outcome == step.REFUSED:
+                self.while_busy(self._resume)
                 self.segments.raise_pending()
-            return gate.settled(outcome)
+            return gate.step_outcome(outcome)
         except BaseException:
             if op == OP_ALLOC:
-                self.discard(runs[-1] if runs else outcome)
+                self.discard(outcomes[-1] if outcomes else outcome)
             raise
 
-    def finish_allocation(self, size: int, outcome: int, runs: list[int] | None = None) -> int:
-        """A handle. A refused request is tried again if anything can first be given back."""
-        handle = self.step(OP_ALLOC, size, outcome, runs)
-        while handle == step.REFUSED and self._make_way(size):
+    def finish_allocation(self, size: int, outcome: int, outcomes: list[int] | None = None) -> int:
+        """Return a handle, or raise `OutOfMemory` if no retry can help the request."""
+        handle = self.step(OP_ALLOC, size, outcome, outcomes)
+        while handle == step.REFUSED and self._reclaim(size):
             self.segments.refusal = ""
-            handle = self.step(OP_ALLOC, size, runs=runs)
+            handle = self.step(OP_ALLOC, size, outcomes=outcomes)
         reason, self.segments.refusal = self.segments.refusal, ""
         if handle != step.REFUSED:
             return handle
         if not reason and self.heap.reserved + size <= self.heap.capacity:
             reason = "the segment that the policy needs for it would pass its limit"
-        message = str(self.alone(out_of_memory, self.heap, size))
+        message = str(self.while_busy(out_of_memory, self.heap, size))
         raise OutOfMemory(f"{message}; {reason}" if reason else message)
 
     def finish_free(self, handle: int, outcome: int) -> None:
-        """Free a raw block, later if this call has come in the middle of another."""
-        if outcome == gate.SHUT and self.gate.state == gate.BUSY:
+        """Free a raw block. If this call is inside another, queue the block instead."""
+        if outcome == gate.NOT_OPEN and self.gate.state == gate.BUSY:
             self.require_raw(handle)
             self.discard(handle)
         elif self.step(OP_FREE, handle, outcome) == step.BAD_HANDLE:
             self.require_raw(handle)
 
-    def _make_way(self, size: int) -> bool:
+    def _reclaim(self, size: int) -> bool:
+        """After a refusal, free dead arrays and idle segments. Returns whether there were any."""
         heap, refusal = self.heap, self.gate.events - 1
         before = heap.allocated, heap.reserved
-        self.sweep()
-        idle = self.alone(self._idle_bytes)
+        self.collect_all()
+        idle = self.while_busy(self._idle_bytes)
         if idle and heap.reserved - idle + size <= heap.capacity:
             self.step(OP_RELEASE)
         if (heap.allocated, heap.reserved) == before:
             return False
         if self._refusals_change_nothing:
-            self.alone(self._forget_refusal, refusal)
+            self.while_busy(self._forget_refusal, refusal)
         return True
 
     def _idle_bytes(self) -> int:
@@ -136,18 +177,19 @@ class Core:
         """The user never sees a refusal that is tried again, so neither do stats and replays."""
         self.heap.failure_count -= 1
         log = self.gate.table()
-        if len(log) and tuple(log[event, :2]) == (OP_ALLOC, event):
-            log[event, 0] = gate.FORGOTTEN
+        if len(log) and log["op"][event] == OP_ALLOC and log["id"][event] == event:
+            log["op"][event] = gate.FORGOTTEN
 
-    def _tidy(self) -> None:
+    def _resume(self) -> None:
+        """Do what a paused heap waits for: give back stray segments and grow full tables."""
         self.heap.paused = True  # so that an interrupt here brings the next call back
-        self.segments.mend(self.heap)
+        self.segments.give_back_strays(self.heap)
         self.gate.make_room()
         self.heap.make_room(slots=1, lanes=1)
 
     def discard(self, outcome: int) -> None:
-        """Have the block of an allocation, if there is one, freed before the next event."""
-        handle = gate.settled(outcome)
+        """If the outcome is a handle without a lease, queue its block to be freed."""
+        handle = gate.step_outcome(outcome)
         if step.SLOT_MASK < handle < _NOT_RUN and handle not in self.leases:
             lease = Lease(Lease)  # with no callback, so it counts as dead
             lease.handle = handle
@@ -155,20 +197,20 @@ class Core:
             self.dead.append(lease)
 
     def collect(self) -> None:
-        """Free the blocks of the arrays that have died, in that order."""
+        """Free the blocks of the arrays that have died, in the order of their deaths."""
         dead, pointer = self.dead, self.gate.pointer
         while dead:
             lease = dead.popleft()
             outcome = self.run(pointer, OP_FREE, lease.handle)
-            if outcome == gate.SHUT:
+            if outcome == gate.NOT_OPEN:
                 dead.appendleft(lease)
                 return
             if outcome:
                 self.step(OP_FREE, lease.handle, outcome)
             self.leases.pop(lease.handle, None)
 
-    def sweep(self) -> None:
-        """Collect, and also find the leases that an interrupt made `collect` drop. O(arrays)."""
+    def collect_all(self) -> None:
+        """`collect`, and also the dead leases that an interrupt made it drop. O(arrays)."""
         self.require_open()
         self.collect()
         self.dead.extend([each for each in [*self.leases.values()] if each.__callback__ is None])
@@ -186,7 +228,7 @@ class Core:
         return int(self.heap.segment[row]), int(data_offset(self.heap, row))
 
     def close(self) -> None:
-        self.sweep()
+        self.collect_all()
         self.gate.state = gate.CLOSED
         self.leases.clear()
         self.segments.abandon()

@@ -29,7 +29,7 @@ class CPUAllocator(CountingAllocator):
         self.refused_locks = 0
         super().__init__(int(self.use_pinned_memory), limit)
         if sys.platform != "win32" and not self.use_pinned_memory:  # untouched pages cost nothing
-            self._room = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+            self._largest_segment = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def _get(self, size: int) -> np.ndarray:
         try:

@@ -10,8 +10,10 @@ import numpy as np
 from jitalloc.errors import ArgumentError, StateError, import_extra
 from jitalloc.memory.device import BYTE, DeviceArray
 from jitalloc.memory.system import CountingAllocator
-from jitalloc.policies.settings import whole
+from jitalloc.support.arguments import whole_number
 from jitalloc.units import Size, format_size
+
+_LAST_DEVICE = 2**31 - 1  # the driver takes a C int
 
 
 class _Context:
@@ -50,13 +52,13 @@ class _Context:
     def _checked(self, function: str, *arguments: Any) -> list[Any]:
         status, *results = getattr(self.driver, function)(*arguments)
         if status == self.driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise _Full(f"{function} gave {status.name}")
+            raise _DriverOutOfMemory(f"{function} gave {status.name}")
         if status != self.driver.CUresult.CUDA_SUCCESS:
             raise StateError(f"{function} gave {status.name}")
         return results
 
 
-class _Full(StateError):
+class _DriverOutOfMemory(StateError):
     """The driver is out of memory."""
 
 
@@ -70,14 +72,14 @@ class GPUAllocator(CountingAllocator):
 
     def __init__(self, device: int = 0, limit: Size | None = None) -> None:
         super().__init__(0, limit)
-        self.device = whole(0, 0, 2**31 - 1).parse("device", device)
+        self.device = whole_number(device, "device", most=_LAST_DEVICE)
         self._context = _Context(self.device)
-        self._room = self._available()
+        self._largest_segment = self._available()
 
     def _get(self, size: int) -> DeviceArray:
         try:
             (address,) = self._context.call("cuMemAlloc", size)
-        except _Full:
+        except _DriverOutOfMemory:
             available = format_size(self._available())
             raise self._refusal(size, f"cuda:{self.device} has {available} available") from None
         return DeviceArray(int(address), (size,), BYTE, self.device)
@@ -98,13 +100,13 @@ class CUDAPinnedAllocator(CountingAllocator):
 
     def __init__(self, device: int = 0, limit: Size | None = None) -> None:
         super().__init__(1, limit)
-        self._context = _Context(whole(0, 0, 2**31 - 1).parse("device", device))
+        self._context = _Context(whole_number(device, "device", most=_LAST_DEVICE))
 
     def _get(self, size: int) -> np.ndarray:
         portable = self._context.driver.CU_MEMHOSTALLOC_PORTABLE
         try:
             address = int(self._context.call("cuMemHostAlloc", size, portable)[0])
-        except _Full:
+        except _DriverOutOfMemory:
             raise self._refusal(size, "the driver can pin no more") from None
         pages = (ctypes.c_ubyte * size).from_address(address)
         weakref.finalize(pages, self._context.free, "cuMemFreeHost", address).atexit = False

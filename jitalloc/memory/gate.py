@@ -1,8 +1,7 @@
 """The compiled way into an arena's heap: one event at a time, each logged as it happens.
 
-Python code can run in the middle of an event, in a system callback, and so can a finalizer or a
-signal handler. The gate turns their calls away. It logs in compiled code, where no interrupt can
-come between an event and its record.
+It refuses an event while another is under way, and it logs in compiled code, where no interrupt can
+come between an event and its row. The docstring of `core` has the protocol that this is part of.
 """
 
 import numpy as np
@@ -16,14 +15,17 @@ from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 
 OPEN, BUSY, CLOSED = range(3)
 
-SHUT = -5
+NOT_OPEN = -5
 """What a step returns, beside the codes of `engine.step`, if the gate is not open."""
 
-UNSETTLED = -6
-"""A step that called the system returns this less its outcome, and pauses the heap."""
+CALLED_SYSTEM = -6
+"""A step that called the system pauses the heap, and returns this minus its outcome.
 
-LOG = ("op", "id", "size")
-_WIDTH = len(LOG)
+A refusal is returned as it is. So quick paths need only test the sign to know that they are done.
+"""
+
+_EVENT = np.dtype([("op", np.int64), ("id", np.int64), ("size", np.int64)])
+_WIDTH = _EVENT.itemsize // 8  # in words of the log
 
 FORGOTTEN = -1
 """In the log, the op of an event that a trace leaves out."""
@@ -39,7 +41,7 @@ class Gate(Struct):
     def __init__(self, heap: Heap, logging: bool) -> None:
         super().__init__()
         self.heap = heap.pointer
-        self.log = np.zeros(1024 * _WIDTH * logging, np.int64)
+        self.log = np.zeros(1024 * _WIDTH if logging else 0, np.int64)
         self.event_rows = len(self.log) // _WIDTH
 
     def make_room(self) -> None:
@@ -48,16 +50,16 @@ class Gate(Struct):
             self.event_rows = len(self.log) // _WIDTH
 
     def table(self) -> np.ndarray:
-        """The log itself, a row for each event. A refused allocation's id is its own row."""
-        return self.log.reshape(-1, _WIDTH)[: self.events]
+        """A view of the log: `op`, `id` and `size`. A refused allocation's id is its row number."""
+        return self.log.view(_EVENT)[: self.events]
 
 
 GATE = Gate.numba_type
 
 
-def settled(outcome: int) -> int:
+def step_outcome(outcome: int) -> int:
     """A step's own outcome, whether or not it called the system."""
-    return UNSETTLED - outcome if outcome <= UNSETTLED else outcome
+    return CALLED_SYSTEM - outcome if outcome <= CALLED_SYSTEM else outcome
 
 
 @inlined
@@ -70,7 +72,7 @@ def _log(gate: Gate, op: int, id: int, size: int) -> None:
 @kernel
 def _run(gate: Gate, op: int, value: int) -> int:
     if gate.state != OPEN:
-        return SHUT
+        return NOT_OPEN
     if gate.event_rows and gate.events == gate.event_rows:
         return step.NEEDS_ROOM
     heap = pointer_as(gate.heap, HEAP)
@@ -89,7 +91,7 @@ def _run(gate: Gate, op: int, value: int) -> int:
     if calls == heap.system_allocations + heap.system_frees:
         return outcome
     heap.paused = True
-    return outcome if outcome == step.REFUSED else UNSETTLED - outcome
+    return outcome if outcome == step.REFUSED else CALLED_SYSTEM - outcome
 
 
 @brief_entry

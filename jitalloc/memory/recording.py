@@ -13,8 +13,8 @@ def trace_of(
     log: np.ndarray, policy: Policy, capacity: int | None, device: int | None, refusals: int
 ) -> Trace:
     """`refusals` counts the segments that the capacity allowed but the system did not give."""
-    op, handles, size = log[log[:, 0] != FORGOTTEN].T
-    id = np.unique(handles, return_inverse=True)[1]
+    events = log[log["op"] != FORGOTTEN]
+    id = np.unique(events["id"], return_inverse=True)[1]
     note = f"The system allocator refused {refusals:,} segments, which a replay may be given."
     origin = Origin(
         source="arena",
@@ -22,4 +22,5 @@ def trace_of(
         recording=Recording(policy.name, dict(policy.changed), capacity, missing="addresses"),
         notes=(note,) if refusals else (),
     )
-    return assemble({"op": np.array(OP_NAMES)[op], "id": id, "size": size}, origin)
+    op = np.array(OP_NAMES)[events["op"]]
+    return assemble({"op": op, "id": id, "size": events["size"]}, origin)

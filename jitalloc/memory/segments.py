@@ -15,8 +15,8 @@ from jitalloc.memory.lock import LOCK
 from jitalloc.memory.system import SystemAllocator
 
 
-class _Loan:
-    """Memory from a system allocator, which gets it back once, at the latest when this dies."""
+class _SystemMemory:
+    """Memory from a system allocator. It is freed once: by `free`, or when this object dies."""
 
     memory: Any = None
     index = 0
@@ -24,19 +24,19 @@ class _Loan:
     def __init__(self, system: SystemAllocator) -> None:
         self.system = system
 
-    def repay(self) -> None:
+    def free(self) -> None:
         if self.memory is not None and not is_finalizing():
             with LOCK:
                 memory, self.memory = self.memory, None
                 self.system.free(memory, self.index)
 
-    __del__ = repay
+    __del__ = free
 
 
 class Segments(System):
     """Gets segments from a system allocator.
 
-    Each has a *window*, which is the base of every array in it. A segment that the heap never
+    A segment's *window* is the `base` of every array in it. A segment that the heap never
     gives back returns to the system with its window's last reference, so arrays outlive the heap.
     """
 
@@ -48,41 +48,42 @@ class Segments(System):
         self._system, self._alignment, self._on_gpu = system, alignment, on_gpu
 
     def get(self, segment: int, size: int) -> tuple[int, int] | None:
-        self.refusals += 1  # unless all goes well
+        self.refusals += 1  # first, so that an exception counts too
         place = self._get(segment, size)
-        self.refusals -= place is not None
+        if place is not None:
+            self.refusals -= 1
         return place
 
     def _get(self, segment: int, size: int) -> tuple[int, int] | None:
         self.give_back(segment)  # what an interrupted call may have left in this row
-        loan = _Loan(self._system)
+        owner = _SystemMemory(self._system)
         try:
-            loan.memory, loan.index = loan.system.allocate(size)
-            if loan.memory is None:
+            owner.memory, owner.index = owner.system.allocate(size)
+            if owner.memory is None:
                 raise MemoryError
-            window, address = _window(loan.memory, size, self._on_gpu)
+            window, address = _window(owner.memory, size, self._on_gpu)
         except BaseException as error:
-            loan.repay()
+            owner.free()
             if not isinstance(error, MemoryError):
                 raise
             self.refusal = str(error) or "the system allocator gave no memory"
             return None
-        window.loan = loan
+        window.owner = owner
         self.windows[segment] = window
         if address % self._alignment:  # simulated segments are aligned, and a replay must agree
             self._system = AlignedAllocator(self._system, self._alignment)
             return self._get(segment, size)
-        return address, loan.index
+        return address, owner.index
 
     def give_back(self, segment: int) -> None:
         if segment in self.windows:
-            self.windows.pop(segment).loan.repay()
+            self.windows.pop(segment).owner.free()
 
-    def mend(self, heap: Heap) -> None:
+    def give_back_strays(self, heap: Heap) -> None:
         """Give back the windows that are not the heap's segments. Takes O(1) if there is none.
 
-        There is one only if a signal handler raised in a callback, which the heap takes for a
-        refusal whatever had been done by then.
+        Such a window is left when a signal handler raises in a callback after the window was made:
+        the heap sees a refusal. See rule 3 in the docstring of `core`.
         """
         if len(self.windows) == heap.system_allocations - heap.system_frees:
             return
@@ -100,7 +101,9 @@ def _window(memory: Any, size: int, on_gpu: bool) -> tuple[Any, int]:
     if data.nbytes < size or (isinstance(data, np.ndarray) and not data.flags.writeable):
         raise StateError(f"the system allocator did not give {size} writable bytes")
     if isinstance(data, DeviceArray) != on_gpu:
-        raise StateError("a system allocator must have a `device` just if it gives DeviceArrays")
+        raise StateError(
+            "a system allocator must have a `device` if and only if it gives DeviceArrays"
+        )
     if isinstance(data, DeviceArray):
         return data, data.address
     # Were it an ndarray, NumPy would make it the base of views, which would outlive their block.

@@ -6,9 +6,12 @@ from jitalloc.errors import ArgumentError, OutOfMemory, StateError
 from jitalloc.memory.device import BYTE, Memory
 from jitalloc.memory.lock import LOCK
 from jitalloc.policies.allocator import Allocator
-from jitalloc.units import Size, format_size, parse_size
+from jitalloc.units import GiB, Size, format_size, parse_size
 
 NOT_LIVE = "the memory is already free, or is not from this allocator"
+
+_LARGEST_SEGMENT = 4 * GiB
+"""The largest default segment from a system whose amount of memory is not known."""
 
 
 @runtime_checkable
@@ -31,14 +34,14 @@ class CountingAllocator:
     thread_safe = True
     device: int | None = None
     """The number of the GPU that the memory is on; None for the host."""
-    _room: int | None = None
+    _largest_segment: int | None = None
     """The largest segment that an arena may take by default, if that is known."""
 
     def __init__(self, index: int, limit: Size | None) -> None:
         self.limit = None if limit is None else parse_size(limit, "limit")
-        """The most bytes that may be out at once."""
+        """The most bytes that may be allocated at once."""
         self.used = 0
-        """The bytes that are out."""
+        """The bytes that are allocated and not yet freed."""
         self._index = index
         self._live: dict[int, tuple[Memory, int]] = {}
 
@@ -80,7 +83,7 @@ class CountingAllocator:
         raise NotImplementedError
 
     def _put(self, memory: Any) -> None:
-        """Undo what cannot wait until the memory's last view dies."""
+        """Do the part of freeing that cannot wait until the memory's last view dies."""
 
 
 class ArenaAllocator(CountingAllocator):
@@ -92,6 +95,12 @@ class ArenaAllocator(CountingAllocator):
 
     def _get(self, size: int) -> Memory:
         return self.arena.empty(size, BYTE)
+
+
+def largest_segment(system: SystemAllocator) -> int:
+    """The largest segment that an arena takes from this system unless its policy says otherwise."""
+    known = system._largest_segment if isinstance(system, CountingAllocator) else None
+    return known or _LARGEST_SEGMENT
 
 
 def as_system(system: object) -> SystemAllocator:

@@ -32,7 +32,7 @@ class Holder:
 
     @property
     def place(self) -> Arena | None:
-        """The arena that the memory came from; None for outside memory."""
+        """The arena that the memory came from; None if it came from elsewhere."""
         return self._place
 
     @property
@@ -67,7 +67,9 @@ class Tensor:
     ) -> "Tensor":
         """A tensor over a `Holder`, array or buffer, from `offset` bytes on, without a copy.
 
-        An array gives the default dims and dtype; otherwise they span the rest, as bytes.
+        The dtype defaults to that of `data`, or to bytes for a `Holder`. With only `data` given,
+        the dims are its shape; otherwise they default to one dim over the bytes after `offset`.
+        Raises `BoundsError` if the tensor would pass the end of `data`.
         """
         holder = data if isinstance(data, Holder) else Holder(data)
         offset = parse_size(offset, "offset")
@@ -116,7 +118,7 @@ class Tensor:
 
     @property
     def place(self) -> Arena | None:
-        """The holder's arena; None with no holder or over outside memory."""
+        """The holder's arena; None with no holder, or if the memory is from no arena."""
         return self._holder.place if self._holder else None
 
     @property
@@ -131,7 +133,7 @@ class Tensor:
 
     def check_memory_size(self) -> None:
         """Raises `StateError` with no holder, or if the dims need more than `memory_size`."""
-        self._held()
+        self._require_holder()
         need = byte_count(self._dims, self._dtype)
         if need > self.memory_size:
             raise StateError(
@@ -140,15 +142,16 @@ class Tensor:
             )
 
     def mutable_data(self, place: Arena, dtype: Any = None, requested_size: Size = 0) -> Any:
-        """The data as an array of this dtype, in new memory unless the holder will do.
+        """The data as an array of `dtype`, allocated from `place` if need be.
 
-        It will if it is in `place` and has room for the dims, or for `requested_size` if that is
-        given. Otherwise it is dropped first, so after `OutOfMemory` the tensor has no holder.
-        Without a dtype the present one is kept, and the tensor must have a holder.
+        The present holder is kept if it is in `place` and has room for the dims, or for
+        `requested_size` if that is given. Otherwise it is dropped before the new one is allocated,
+        so after `OutOfMemory` the tensor has no holder. Without `dtype`, the present dtype is kept,
+        and a tensor with no holder raises `StateError`.
         """
         place = _as_place(place)
         if dtype is None:
-            self._held()
+            self._require_holder()
         dtype = self._dtype if dtype is None else as_dtype(dtype)
         need = byte_count(self._dims, dtype)
         size = parse_size(requested_size, "requested_size") or need
@@ -174,7 +177,10 @@ class Tensor:
         return self
 
     def slice(self, begin: int, end: int) -> "Tensor":
-        """A tensor over rows `begin` to `end - 1` of the same memory: one row at least."""
+        """A tensor over rows `begin` to `end - 1` of the same memory, without a copy.
+
+        Raises `BoundsError` unless `0 <= begin < end <= dims[0]`.
+        """
         part = Tensor().share_data_with(self)
         try:
             begin, end = operator.index(begin), operator.index(end)
@@ -192,7 +198,8 @@ class Tensor:
     def reset_holder(self, holder: Any, dtype: Any = None) -> None:
         """Use another `Holder`, array or buffer, from its first byte.
 
-        If there is a holder now, the new one must have just the size of the present dims and dtype.
+        If the tensor has a holder, raises `ArgumentError` unless the new one has exactly the size
+        that the present dims and dtype need.
         """
         holder = holder if isinstance(holder, Holder) else Holder(holder)
         dtype = self._dtype if dtype is None else as_dtype(dtype)
@@ -217,7 +224,7 @@ class Tensor:
         return dlpack.export(self._data(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self._held()._memory)
+        return dlpack.device_of(self._require_holder()._memory)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -229,14 +236,14 @@ class Tensor:
         memory = f"{format_size(self.memory_size)} held" if self._holder else "no holder"
         return f"<Tensor {self._dims} of {self._dtype}, {self._layout}, {memory}>"
 
-    def _held(self) -> Holder:
+    def _require_holder(self) -> Holder:
         if self._holder is None:
             raise StateError("the tensor has no holder: call mutable_data(place, dtype) first")
         return self._holder
 
     def _data(self) -> Memory:
         self.check_memory_size()
-        return view(self._dims, self._dtype, self._held()._memory, self._offset)
+        return view(self._dims, self._dtype, self._require_holder()._memory, self._offset)
 
 
 def _as_place(place: object) -> Arena:

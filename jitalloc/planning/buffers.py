@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.errors import ArgumentError
+from jitalloc.traces.lifetimes import freed_at
+from jitalloc.traces.origin import UNKNOWN
 from jitalloc.traces.trace import Stream, Trace
 from jitalloc.units import MAX_SIZE, parse_size
 
@@ -53,13 +55,10 @@ def _load(stream: Stream) -> Trace:
 
 def _allocations(trace: Trace) -> Buffers:
     """Each allocation lives from its own event to that of its free, or to the end."""
-    events = np.flatnonzero((trace.op == OP_ALLOC) | (trace.op == OP_FREE))
-    events = events[np.argsort(trace.id[events], kind="stable")]
-    frees = np.flatnonzero(trace.op[events] == OP_FREE)
-    upper = np.full(len(trace), len(trace), np.int64)
-    upper[events[frees - 1]] = events[frees]
     lower = np.flatnonzero(trace.op == OP_ALLOC)
-    return lower, upper[lower], trace.size[lower]
+    upper = freed_at(trace)[lower]
+    upper[upper == UNKNOWN] = len(trace)
+    return lower, upper, trace.size[lower]
 
 
 def _flat(name: str, values: Any) -> np.ndarray:

@@ -42,8 +42,9 @@ class Plan:
 
     def __repr__(self) -> str:
         count = len(self.offsets)
+        buffers = "1 buffer" if count == 1 else f"{count:,} buffers"
         return (
-            f"<Plan of {count:,} buffer{'s' * (count != 1)} in {format_size(self.size)}: "
+            f"<Plan of {buffers} in {format_size(self.size)}: "
             f"lower bound {format_size(self.lower_bound)}, efficiency {self.efficiency:.1%}>"
         )
 
@@ -64,8 +65,12 @@ def plan(
 
     `planner` is `"basic"` (end to end), `"greedy"` (the default) or `"search"` (the default with
     a `time_limit`). The search improves the greedy plan on all cores until `time_limit` seconds
-    after the call, compiling aside, or until the plan is optimal or fits in `capacity`. A plan that
-    does not fit is still returned. Every plan is validated; bad input raises `ArgumentError`.
+    after the call, not counting compiling, or until the plan is optimal or fits in `capacity`. A
+    plan that does not fit is still returned. The greedy plan is always finished, even if that
+    takes longer than `time_limit`.
+
+    Every plan is validated, in O(n log n) for n buffers. Bad input raises `ArgumentError`, which
+    names the first bad buffer.
     """
     start = time.monotonic()
     planner = _choose(planner, time_limit)

@@ -36,7 +36,7 @@ class Race:
         return (height + int(self._paddings[-1])) // self._unit * self._unit
 
     def rule_out(self, height: int) -> None:
-        """Record that no plan is that low."""
+        """Raise the bound, since no plan of this height or less exists."""
         possible = height + 1 + int(((-height - 1 - self._paddings) % self._unit).min())
         with self._lock:
             self.bound = max(self.bound, possible)
@@ -50,8 +50,11 @@ class Race:
             self.offsets, self.height = offsets, height
             return True
 
-    def mend(self, seen: np.ndarray, nearby: np.ndarray, rows: np.ndarray, new: np.ndarray) -> bool:
-        """Move some buffers, unless another thread has moved one `nearby` since they were seen."""
+    def move(self, seen: np.ndarray, nearby: np.ndarray, rows: np.ndarray, new: np.ndarray) -> bool:
+        """Give the buffers `rows` the offsets `new`, and return whether that was done.
+
+        It is not done if another thread has moved a `nearby` buffer from its offset in `seen`.
+        """
         with self._lock:
             if ((self.offsets != seen) & nearby).any():
                 return False

@@ -1,7 +1,6 @@
 """Improves a plan on all cores, giving the most time to the tactics that have helped."""
 
 import functools
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -12,9 +11,10 @@ from jitalloc.planning.exact import Packer, Style
 from jitalloc.planning.greedy import greedy
 from jitalloc.planning.problem import Problem, make_problem
 from jitalloc.planning.race import Race
-from jitalloc.planning.tactics import pack_cones, pack_whole, refill
+from jitalloc.planning.tactics import pack_all, pack_cones, refill
+from jitalloc.support.threads import cores
 
-TACTICS = {refill: 1, pack_cones: 2, pack_whole: 4}
+TACTICS = {refill: 1, pack_cones: 2, pack_all: 4}
 """Each tactic, and its share of the time while none of them helps."""
 
 _DISCOUNT = 0.1
@@ -45,12 +45,11 @@ def _compile() -> None:
 
 def _run(race: Race) -> None:
     """Run until the race is over. No thread outlives the call, even on Ctrl-C."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with ThreadPoolExecutor(cores, "jitalloc-plan") as threads:
+    count = cores()
+    with ThreadPoolExecutor(count, "jitalloc-plan") as threads:
         try:
-            workers = [threads.submit(work, race, seed) for seed in range(cores)]
-            # Waiting in short spells lets Ctrl-C through on every system.
+            workers = [threads.submit(work, race, seed) for seed in range(count)]
+            # Waiting 0.1 s at a time lets Ctrl-C through on every system.
             while not wait(workers, 0.1, "FIRST_COMPLETED").done:
                 pass
         finally:
@@ -60,7 +59,7 @@ def _run(race: Race) -> None:
 
 
 def work(race: Race, seed: int) -> None:
-    """One thread's part: always an attempt by the tactic that is furthest behind its share."""
+    """One thread's loop. Each attempt goes to the tactic that is furthest behind its share."""
     random = np.random.default_rng(seed)
     attempts = {tactic: tactic(race, random) for tactic in TACTICS}
     spent = dict.fromkeys(TACTICS, 0.0)

@@ -30,7 +30,7 @@ _SLICE = 1 << 20
 """Buffers times steps between looks at the clock: some milliseconds."""
 
 
-def pack_whole(race: Race, random: Generator) -> Iterator[bool]:
+def pack_all(race: Race, random: Generator) -> Iterator[bool]:
     """Search the whole problem, if it is small enough. Only this tactic can raise the bound.
 
     The attempts' lengths follow Luby's series, so in the end one is long enough for a proof.
@@ -74,7 +74,7 @@ def pack_cones(race: Race, random: Generator) -> Iterator[bool]:
                 verdict = attempts.run(_aim(goal, height, random))
                 if verdict == PACKED:
                     break
-        yield verdict == PACKED and race.mend(
+        yield verdict == PACKED and race.move(
             offsets, cone.nearby, cone.buffers, attempts.packer.offsets
         )
 

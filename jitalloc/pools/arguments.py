@@ -1,6 +1,5 @@
 """Checks of the arguments that all pools take."""
 
-import numbers
 import os
 from collections.abc import Mapping
 from itertools import islice
@@ -9,21 +8,14 @@ from typing import Any
 import numpy as np
 
 from jitalloc.errors import ArgumentError
+from jitalloc.support.arguments import MAX_COUNT, whole_number
 from jitalloc.units import Size, parse_size
 
-MAX_STEP = 2**62
+MAX_STEP = MAX_COUNT
 MAX_USES = 10**6
 """The most steps that may use one request."""
 
 Folder = str | os.PathLike[str] | None
-
-
-def whole(value: Any, what: str, least: int = 0) -> int:
-    """A step, count or index as an int."""
-    integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not integer or not least <= int(value) <= MAX_STEP:
-        raise ArgumentError(f"{what} must be a whole number from {least} to 2**62, not {value!r}")
-    return int(value)
 
 
 def read_order(steps: Any, what: str) -> list[int]:
@@ -33,7 +25,8 @@ def read_order(steps: Any, what: str) -> list[int]:
     listed = list(islice(steps, MAX_USES + 1))
     if len(listed) > MAX_USES:
         raise ArgumentError(f"{what} has more than the limit of {MAX_USES:,} steps")
-    return [whole(step, f"each step of {what}") for step in listed]
+    name = f"each step of {what}"
+    return [whole_number(step, name) for step in listed]
 
 
 def read_steps(steps: Any, what: str = "exec_order") -> tuple[int, ...]:
@@ -51,8 +44,8 @@ def read_writes(writes: Any) -> dict[Any, set[int]]:
 
 
 def read_range(start: Any, end: Any) -> range:
-    """The steps [start, end), of which there must be one."""
-    steps = range(whole(start, "start"), whole(end, "end"))
+    """The steps [start, end), which must not be empty."""
+    steps = range(whole_number(start, "start"), whole_number(end, "end"))
     if not steps:
         raise ArgumentError(f"the steps [{start}, {end}) are none: end must be more than start")
     return steps
@@ -78,8 +71,7 @@ def read_name(name: Any, what: str) -> str:
 
 def read_folder(folder: Any) -> str:
     """The path as text; empty for the current folder."""
-    if not isinstance(folder, str | bytes | os.PathLike | None) or "\0" in os.fsdecode(
-        folder or ""
-    ):
+    is_path = isinstance(folder, str | bytes | os.PathLike | None)
+    if not is_path or "\0" in os.fsdecode(folder or ""):
         raise ArgumentError(f"swap_path must be the path of a folder, not {folder!r}")
     return os.path.expanduser(os.fsdecode(folder or ""))

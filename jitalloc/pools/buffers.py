@@ -1,4 +1,4 @@
-"""The memory of resident elements, and its way to and from the swap files."""
+"""The memory of resident elements, and its moves to and from the swap files."""
 
 import contextlib
 import weakref
@@ -25,8 +25,9 @@ class _Buffer:
 class Buffers:
     """The schedule's mover for real memory.
 
-    Memory that the user still holds is never reused. It stays its element's, outside the budget:
-    the next swap in takes it up again, and what is written to it reaches the file.
+    If the user still holds an array of an element that is swapped out, the memory is not reused.
+    It stays with the element, outside the budget. The element's next swap in uses that memory
+    again, and what the user writes to it reaches the file.
     """
 
     def __init__(self, alignment: int) -> None:
@@ -61,7 +62,7 @@ class Buffers:
     def swap_out(self, element: Element, stored: bool) -> None:
         self.pinned.pop(element, None)
         buffer = self._resident[element]
-        held = buffer.lent() is not None  # asked first: a holder may write while it is saved
+        held = buffer.lent() is not None  # asked first: the user may write during the save
         self._save(element, buffer, stored)
         if held:
             self._held[element] = self._resident.pop(element)
@@ -75,7 +76,7 @@ class Buffers:
             self._spares.setdefault(element.length, []).append(buffer.memory)
 
     def collect(self) -> None:
-        """Save and free what was swapped out while held, and has since been let go."""
+        """Save and free the swapped-out elements whose arrays the user no longer holds."""
         for element in [e for e, buffer in self._held.items() if buffer.lent() is None]:
             with contextlib.suppress(FileError):  # it stays in memory, and is tried again
                 self._save(element, self._held[element], stored=True)
@@ -92,7 +93,7 @@ class Buffers:
             self.bytes_written += element.length
 
     def _take(self, length: int, zeroed: bool) -> np.ndarray:
-        """Memory just vacated, which saves the page faults; or new memory in place of as much."""
+        """Reuse a spare of this length, to save page faults; else free as much and allocate."""
         if length in self._spares:
             memory = self._pop_spare(length)
             if zeroed:

@@ -6,22 +6,27 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from jitalloc.errors import ArgumentError
-from jitalloc.pools.arguments import MAX_USES, Folder, read_budget, read_writes, whole
+from jitalloc.pools.arguments import MAX_USES, Folder, read_budget, read_writes
 from jitalloc.pools.memory_pool import MemoryPool
 from jitalloc.pools.swap_device import SwapDevice
 from jitalloc.pools.swapper import Swapper
+from jitalloc.support.arguments import whole_number
 from jitalloc.swap.element import Element
 from jitalloc.swap.schedule import check_budget
-from jitalloc.swap.simulation import SwapStats, simulate
+from jitalloc.swap.simulation import SwapStats
 from jitalloc.units import Size
 
 
 class CachePool(MemoryPool):
     """A memory pool that keeps only some requests in memory. `get` swaps in what it is asked for.
 
-    With a `memory_budget`, what is needed furthest in the future makes room, and a background
-    thread loads the next step unless `prefetch` is off. Without one, a step evicts all that it
-    does not use. A move that fails raises `FileError` and leaves its data where it was.
+    With a `memory_budget`, the request that is needed furthest in the future is swapped out first,
+    and a background thread loads the next step unless `prefetch` is off. Without a budget, a step
+    swaps out every request that it does not use.
+
+    A call that moves data costs a read or write of the bytes moved. It raises `StateError` before
+    `allocate`, `OutOfMemory` if what must stay in memory exceeds the budget, and `FileError` if a
+    move fails, which leaves the data where it was.
     """
 
     def __init__(
@@ -57,18 +62,18 @@ class CachePool(MemoryPool):
     def is_resident(self, token: int) -> bool:
         """Whether a request is swapped in."""
         element = self._element(token)
-        with self._swapper.settled() as schedule:
+        with self._swapper.locked() as schedule:
             return element in schedule.resident
 
     def validate(self, token: int) -> None:
-        """Swap a request in, unless it is."""
+        """Swap a request in. Does nothing if it is resident."""
         element = self._element(token)
         self._require_allocated()
         with self._swapper.moving() as schedule:
             schedule.validate(element)
 
     def invalidate(self, token: int) -> None:
-        """Swap a request out, unless it is, and free its memory."""
+        """Swap a request out and free its memory. Does nothing if it is not resident."""
         self._invalidate([self._element(token)])
 
     def flush(self) -> None:
@@ -76,15 +81,18 @@ class CachePool(MemoryPool):
         self._invalidate(self._elements)
 
     def flush_except(self, step: int) -> None:
-        """Swap out all that the step does not use. What had its last use before it is dropped."""
-        step = whole(step, "step")
+        """Swap out the requests that the step does not use.
+
+        A short-lived request whose last use is before `step` is dropped without being written.
+        """
+        step = whole_number(step, "step")
         self._require_allocated()
         with self._swapper.moving(in_step=False) as schedule:
             schedule.flush_except(step, self._serial)
 
     def load(self, step: int) -> None:
         """Swap in all that the step uses."""
-        step = whole(step, "step")
+        step = whole_number(step, "step")
         self._require_allocated()
         with self._swapper.moving() as schedule:
             schedule.load(step)
@@ -92,7 +100,7 @@ class CachePool(MemoryPool):
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator["CachePool"]:
         """Keep the step's requests in memory for the block of a `with`. Steps do not nest."""
-        step = whole(step, "step")
+        step = whole_number(step, "step")
         self._require_allocated()
         with self._swapper.step(step):
             yield self
@@ -109,17 +117,16 @@ class CachePool(MemoryPool):
         """What `stats` would be after running the steps under that budget. Needs no file.
 
         `steps` is one cycle, by default all steps in order. `writes` gives, by token, the steps
-        that change a request; one left out changes at every use. With `flushed`, long-lived data
-        starts in the file.
+        that change a request; a request that it leaves out changes at every use. With `flushed`,
+        long-lived data starts in the file. Raises `OutOfMemory` if a step exceeds the budget.
         """
         self._planned()
         changes = {self._element(token): at for token, at in read_writes(writes).items()}
-        return simulate(
-            self._listed(), memory_budget, steps, cycles, changes, flushed, self._swapper.prefetch
-        )
+        elements = self._schedulable()
+        return self._swapper.simulate(elements, memory_budget, steps, cycles, changes, flushed)
 
-    def _listed(self) -> list[Element]:
-        """The elements, if the schedule can list their steps."""
+    def _schedulable(self) -> list[Element]:
+        """The elements. Raises `ArgumentError` if one has too many steps to schedule."""
         for element in self._elements:
             if len(element.steps) > MAX_USES:
                 raise ArgumentError(
@@ -129,7 +136,7 @@ class CachePool(MemoryPool):
         return self._elements
 
     def _acquire(self, size: int) -> None:
-        check_budget(self._listed(), self._swapper.budget)
+        check_budget(self._schedulable(), self._swapper.budget)
         if size:
             self.device.start(size)
         try:
@@ -142,9 +149,9 @@ class CachePool(MemoryPool):
     def _bytes(self, element: Element) -> np.ndarray:
         return self._swapper.get(element)
 
-    def _retime(self, other: MemoryPool) -> None:
-        with self._swapper.idle():
-            super()._retime(other)
+    def _take_steps(self, other: MemoryPool) -> None:
+        with self._swapper.between_steps():
+            super()._take_steps(other)
         self._swapper.attach(self._serial, self.device, self._elements)
 
     def _invalidate(self, elements: list[Element]) -> None:

@@ -11,17 +11,17 @@ from jitalloc.errors import ArgumentError
 from jitalloc.memory.arena import Arena
 from jitalloc.pools.arguments import Folder, read_writes
 from jitalloc.pools.memory_pool import Planner
-from jitalloc.pools.pool_tensor import PoolTensor
-from jitalloc.pools.specs import Layout, Planning
-from jitalloc.pools.tensor_pool import TensorPool, unknown_tensor
+from jitalloc.pools.pool_tensor import PoolTensor, find_spec
+from jitalloc.pools.specs import Layout, PlanOptions
+from jitalloc.pools.tensor_pool import TensorPool, table_of, unknown_tensor
 from jitalloc.swap.element import Element
 from jitalloc.swap.schedule import check_budget
-from jitalloc.swap.simulation import SwapStats, simulate
+from jitalloc.swap.simulation import SwapStats
 from jitalloc.units import Size
 
 
 class Manager:
-    """Owns `weight_pool` and `tensor_pool`, and hands both the options of a `TensorPool`.
+    """Owns `weight_pool` and `tensor_pool`. Its options are those of a `TensorPool`, for both.
 
     Request tensors from them, `allocate`, and then `with manager.step(n):` has that step's tensors
     in memory as `manager[name]`. The end of `with Manager() as manager:` deallocates.
@@ -40,9 +40,10 @@ class Manager:
         new_pool = partial(TensorPool, enable_swap, swap_path, **options)  # type: ignore[arg-type]
         self.weight_pool = new_pool(name="weight_pool")
         self.tensor_pool = new_pool(name="tensor_pool")
-        self.weight_pool._lifespan = "long"
-        self._swapper = self.tensor_pool._swapper = self.weight_pool._swapper
         self._pools = self.weight_pool, self.tensor_pool
+        self._tables = weights, others = table_of(self.weight_pool), table_of(self.tensor_pool)
+        weights.default_lifespan = "long"
+        self._swapper = others.swapper = weights.swapper
 
     @property
     def enable_swap(self) -> bool:
@@ -71,19 +72,20 @@ class Manager:
         time_limit: float = 0,
     ) -> None:
         """`TensorPool.finalize` for both pools. Weights keep their data."""
-        planning = Planning.read(planner, start, end, time_limit)
-        layouts = [pool._prepare(planning) for pool in self._pools]
+        options = PlanOptions.read(planner, start, end, time_limit)
+        layouts = [table.plan(options) for table in self._tables]
         if any(pool.allocated for pool in self._pools):
             self._check_budget(layouts)
-        for pool, layout in zip(self._pools, layouts, strict=True):
-            pool._adopt(layout, planning)
+        for table, layout in zip(self._tables, layouts, strict=True):
+            table.adopt(layout, options)
 
     def allocate(self) -> None:
-        """Allocate the pools that are not, or after an error neither.
+        """Allocate each pool that is not yet allocated. After an error, both are as they were.
 
-        Raises `OutOfMemory` if the tensors of some step exceed the budget.
+        Raises `OutOfMemory` if the tensors of some step exceed the budget, and `FileError` if a
+        swap file cannot be made.
         """
-        self._check_budget([pool._finalized() for pool in self._pools])
+        self._check_budget([table.finalized() for table in self._tables])
         with contextlib.ExitStack() as undo:
             for pool in self._pools:
                 if not pool.allocated:
@@ -98,8 +100,11 @@ class Manager:
 
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator["Manager"]:
-        """Keep the step's tensors in memory for the block of a `with`. Steps do not nest."""
-        self.weight_pool._runnable(step)
+        """Keep the step's tensors in memory for the block of a `with`. Steps do not nest.
+
+        Raises as `TensorPool.step` does. With swap, it costs the moves that the step still needs.
+        """
+        table_of(self.weight_pool).check_step(step)
         with self.tensor_pool.step(step):  # the pools have one swapper, which serves them both
             yield self
 
@@ -119,16 +124,15 @@ class Manager:
         flushed: bool = False,
     ) -> SwapStats:
         """`CachePool.simulate` for both pools, with `writes` by name. Swap need not be on."""
-        layouts = [pool._finalized() for pool in self._pools]
+        layouts = [table.finalized() for table in self._tables]
         changes: dict[Element, set[int]] = {}
         for name, at in read_writes(writes).items():
-            pool = self._owner(name)
-            if element := pool._layout.elements.get(pool._spec(name).root.name):
+            table = table_of(self._owner(name))
+            spec = find_spec(table, name)
+            if spec and (element := table.layout.elements.get(spec.root.name)):
                 changes.setdefault(element, set()).update(at)
-        prefetch = self._swapper.prefetch
-        return simulate(
-            _elements(layouts), memory_budget, steps, cycles, changes, flushed, prefetch
-        )
+        elements = _elements(layouts)
+        return self._swapper.simulate(elements, memory_budget, steps, cycles, changes, flushed)
 
     def __getitem__(self, name: str | PoolTensor) -> np.ndarray:
         """The data of a tensor of either pool, swapped in if need be."""
@@ -150,7 +154,7 @@ class Manager:
         self.deallocate()
 
     def __repr__(self) -> str:
-        weights, others = (len(pool._specs) for pool in self._pools)
+        weights, others = (len(table.specs) for table in self._tables)
         swap = "on" if self.enable_swap else "off"
         return f"<Manager of {weights:,} weights and {others:,} other tensors, swap {swap}>"
 

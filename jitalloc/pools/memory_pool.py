@@ -10,8 +10,9 @@ from jitalloc.errors import ArgumentError, BoundsError, StateError
 from jitalloc.memory.arena import Arena
 from jitalloc.planning import Plan, plan
 from jitalloc.planning.problem import validate
-from jitalloc.pools.arguments import positive_size, read_range, read_steps, whole
+from jitalloc.pools.arguments import positive_size, read_range, read_steps
 from jitalloc.pools.storage import give_back, new_bytes
+from jitalloc.support.arguments import whole_number
 from jitalloc.swap.element import Element
 from jitalloc.units import Size, format_size
 
@@ -22,7 +23,7 @@ _SERIAL = itertools.count()
 
 
 class MemoryPool:
-    """Requests for ranges of steps, laid out so that those which never meet share bytes.
+    """Requests for ranges of steps, laid out so that requests with no common step share bytes.
 
     Offsets and addresses are multiples of `alignment`. The memory comes from `arena`, if given.
     """
@@ -46,10 +47,11 @@ class MemoryPool:
         *,
         long_lived: bool = False,
     ) -> int:
-        """Record a need for the steps [start, end), and return its token, counted from 1.
+        """Request bytes for the steps [start, end), and return a token, counted from 1.
 
         `exec_order` lists those of the steps that use it, by default all. A long-lived request
-        shares its bytes with no other, and so keeps its data from one cycle to the next.
+        shares its bytes with no other, and so keeps its data from one cycle to the next. Raises
+        `StateError` while the pool is allocated, and `BoundsError` for a step outside the range.
         """
         self._require_unallocated("request memory")
         length, interval = positive_size(bytes, "bytes"), read_range(start, end)
@@ -65,14 +67,18 @@ class MemoryPool:
         return token
 
     def plan(self, planner: Planner = None, *, time_limit: float = 0) -> Plan:
-        """Give each request an offset, as `jitalloc.plan` does, and validate the layout."""
+        """Give each request an offset, as `jitalloc.plan` does and at its cost.
+
+        Raises `StateError` while the pool is allocated, or if a planner of yours overlaps two
+        requests. The previous plan then stays.
+        """
         self._require_unallocated("plan")
         elements = self._elements
         lower = np.array([e.interval.start for e in elements], np.int64)
         upper = np.array([e.interval.stop for e in elements], np.int64)
         size = np.array([e.length for e in elements], np.int64)
-        if lasting := [row for row, e in enumerate(elements) if e.long_lived]:
-            lower[lasting], upper[lasting] = lower.min(), upper.max()
+        if long_lived := [row for row, e in enumerate(elements) if e.long_lived]:
+            lower[long_lived], upper[long_lived] = lower.min(), upper.max()
         if callable(planner):
             found = _plan_with(planner, lower, upper, size, self._alignment)
         else:
@@ -98,12 +104,18 @@ class MemoryPool:
         return self._memory is not None
 
     def allocate(self) -> None:
-        """Get the memory, all zeros. Plans with the default planner if there is no plan."""
+        """Get the memory, all zeros. Plans with the default planner if there is no plan.
+
+        Raises `StateError` if the pool is already allocated, and `OutOfMemory` if memory runs out.
+        """
         self._require_unallocated("allocate")
         self._acquire(self._planned().size)
 
     def get(self, token: int) -> np.ndarray:
-        """A request's bytes as a `uint8` array, which stays safe to use for as long as it lives."""
+        """A request's bytes as a `uint8` array, without a copy. The array keeps its memory alive.
+
+        Raises `BoundsError` for an unknown token, and `StateError` before `allocate`.
+        """
         element = self._element(token)
         self._require_allocated()
         return self._bytes(element)
@@ -131,8 +143,8 @@ class MemoryPool:
         assert self._memory is not None
         return self._memory[element.offset : element.offset + element.length]
 
-    def _retime(self, other: "MemoryPool") -> None:
-        """Keep the layout and the data, and take the steps of a pool of the same requests."""
+    def _take_steps(self, other: "MemoryPool") -> None:
+        """Take the steps of a pool that has the same requests. Offsets and data stay."""
         for ours, theirs in zip(self._elements, other._elements, strict=True):
             ours.interval, ours.steps = theirs.interval, theirs.steps
 
@@ -140,7 +152,9 @@ class MemoryPool:
         return self._plan or self.plan()
 
     def _element(self, token: int) -> Element:
-        if not 1 <= whole(token, "a token") <= len(self._elements):
+        if type(token) is not int or token < 0:
+            token = whole_number(token, "a token")
+        if not 1 <= token <= len(self._elements):
             raise BoundsError(f"no request has token {token}: there are {len(self._elements)}")
         return self._elements[token - 1]
 
@@ -165,7 +179,7 @@ def _plan_with(
     if offsets.shape != size.shape or offsets.dtype.kind not in "iu":
         raise ArgumentError(f"the planner must return {len(size)} whole offsets, one a request")
     for offset in (offsets.min(initial=0), offsets.max(initial=0)):
-        whole(int(offset), "each offset that the planner returns")
+        whole_number(int(offset), "each offset that the planner returns")
     offsets = offsets.astype(np.int64)
     validate(lower, upper, size, offsets, alignment)
     offsets.flags.writeable = False

@@ -1,22 +1,20 @@
 """The handle that a tensor pool gives for each tensor."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jitalloc.memory.shapes import Shape
 from jitalloc.memory.tensor import Tensor
 from jitalloc.pools.specs import Spec
-
-if TYPE_CHECKING:
-    from jitalloc.pools.tensor_pool import TensorPool
+from jitalloc.pools.tensor_table import TensorTable
 
 
 class PoolTensor:
-    """A tensor of a pool. The handle holds no memory, so it is the thing to keep between steps."""
+    """A tensor of a pool. The handle holds no memory: keep it between steps, not an array."""
 
-    def __init__(self, pool: "TensorPool", spec: Spec) -> None:
-        self._pool, self._spec = pool, spec
+    def __init__(self, pool: TensorTable, spec: Spec) -> None:
+        self._table, self._spec = pool, spec
 
     @property
     def name(self) -> str:
@@ -37,7 +35,7 @@ class PoolTensor:
 
     def numpy(self) -> np.ndarray:
         """The data, without a copy: the same as `pool[name]`."""
-        return self._pool[self.name]
+        return self._table.array(self._spec)
 
     def tensor(self) -> Tensor:
         """The data as a `Tensor`, without a copy."""
@@ -48,3 +46,10 @@ class PoolTensor:
 
     def __repr__(self) -> str:
         return f"<PoolTensor {self.name!r}: {self.shape} of {self.dtype}>"
+
+
+def find_spec(table: TensorTable, name: object) -> Spec | None:
+    """The table's tensor of that name or handle, if it has one."""
+    if isinstance(name, PoolTensor):
+        return name._spec if name._table is table else None
+    return table.specs.get(name) if isinstance(name, str) else None

@@ -25,8 +25,8 @@ class Spec:
     """For a view, the tensor that owns the memory, which is never a view itself."""
     offset: int = 0
     """In bytes, from the start of the source."""
-    filling: np.ndarray | None = None
-    """A placeholder's outside bytes."""
+    data: np.ndarray | None = None
+    """A placeholder's bytes, which the user owns."""
 
     @property
     def root(self) -> "Spec":
@@ -57,7 +57,7 @@ def read_shape(name: str, shape: Any, dtype: np.dtype) -> Shape:
     return dims
 
 
-class Planning(NamedTuple):
+class PlanOptions(NamedTuple):
     """The arguments of `finalize`."""
 
     planner: Planner = None
@@ -65,7 +65,9 @@ class Planning(NamedTuple):
     time_limit: float = 0
 
     @classmethod
-    def read(cls, planner: Planner, start: int, end: int | None, time_limit: float) -> "Planning":
+    def read(
+        cls, planner: Planner, start: int, end: int | None, time_limit: float
+    ) -> "PlanOptions":
         return cls(planner, read_range(start, MAX_STEP if end is None else end), time_limit)
 
 
@@ -76,9 +78,9 @@ class Layout:
     pool: MemoryPool
     elements: dict[str, Element] = field(default_factory=dict)
 
-    def plan(self, specs: Iterable[Spec], planning: Planning, keep: set[str]) -> None:
-        """Take in the tensors that those steps use, and the long-lived ones named in `keep`."""
-        planner, span, time_limit = planning
+    def plan(self, specs: Iterable[Spec], options: PlanOptions, keep: set[str]) -> None:
+        """Plan the tensors that `options.span` uses, and the long-lived ones named in `keep`."""
+        planner, span, time_limit = options
         for spec in specs:
             if spec.source:
                 spec.check_within(spec.source)
@@ -93,23 +95,24 @@ class Layout:
                 self.elements[spec.name] = self.pool._element(token)
         self.pool.plan(planner, time_limit=time_limit)
 
-    def lasting(self) -> list[str]:
+    def long_lived_names(self) -> list[str]:
         return [name for name, element in self.elements.items() if element.long_lived]
 
     def bytes_of(self, name: str) -> np.ndarray:
         return self.pool.get(self.elements[name].id)
 
-    def succeed(self, old: "Layout") -> "Layout":
-        """The layout that replaces an allocated one, with its long-lived data.
+    def take_over(self, old: "Layout") -> "Layout":
+        """The layout to use in place of the allocated `old`, with the long-lived data of `old`.
 
-        That is the old one with new steps if it can be, so that weights stay where they are.
+        If both have the same tensors, all long-lived, the result is `old` with the new steps, so
+        that weights stay where they are. Otherwise this layout is allocated and the data copied.
         """
-        if list(self.elements) == list(old.elements) == old.lasting():
-            old.pool._retime(self.pool)
+        if list(self.elements) == list(old.elements) == old.long_lived_names():
+            old.pool._take_steps(self.pool)
             return old
         self.pool.allocate()
         try:
-            for name in old.lasting():
+            for name in old.long_lived_names():
                 source = old.bytes_of(name)
                 self.bytes_of(name)[:] = source
             old.pool.deallocate()

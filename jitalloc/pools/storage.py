@@ -1,16 +1,16 @@
-"""The arenas behind the pools. They keep nothing idle: what a pool frees leaves the process."""
+"""The arenas behind the pools. They return a free segment to the operating system at once."""
 
 import functools
 import math
 
 import numpy as np
 
-from jitalloc.memory.arena import Arena
+from jitalloc.memory.arena import Arena, free_dead_arrays
 from jitalloc.policies.registry import policy
 from jitalloc.units import KiB
 
 OWN_SEGMENT = 64 * KiB
-"""From this size on a block is a segment of its own. Smaller ones share, to waste no pages."""
+"""A block of this size or more has its own segment. Smaller blocks share one, to save pages."""
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def _arena(chunk_size: int) -> Arena:
 def new_bytes(size: int, alignment: int = 1, arena: Arena | None = None) -> np.ndarray:
     """Zeros at a multiple of `alignment`, from the user's arena if there is one.
 
-    Otherwise those of a large array take no memory until they are touched.
+    Without an arena, the pages of a large array take no memory until they are touched.
     """
     fresh = arena is None and size >= OWN_SEGMENT
     arena = arena or _arena(0 if fresh else 4 * OWN_SEGMENT)
@@ -37,6 +37,6 @@ def new_bytes(size: int, alignment: int = 1, arena: Arena | None = None) -> np.n
 
 
 def give_back() -> None:
-    """Free the blocks whose arrays have died. An arena leaves small ones to its next call."""
+    """Free the blocks whose arrays have died. An arena keeps small ones until its next call."""
     for arena in (_arena(0), _arena(4 * OWN_SEGMENT)):
-        arena._collect()
+        free_dead_arrays(arena)

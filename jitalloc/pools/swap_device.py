@@ -50,10 +50,13 @@ class SwapDevice:
         self.size = 0
         self.bytes_read = 0
         self.bytes_written = 0
-        """What reached the file, which leaves out the unchanged start of a large buffer."""
+        """The bytes written to the file. The unchanged start of a large buffer is not written."""
 
     def start(self, size: Size) -> None:
-        """Create a file of that many zero bytes, with its disk space reserved."""
+        """Create a file of that many zero bytes, with its disk space reserved.
+
+        Raises `FileError` if the folder cannot hold it, and `StateError` if already started.
+        """
         size = positive_size(size, "the size of a swap file")
         if self._file:
             raise StateError(f"the swap file {self.path} is already started")
@@ -74,7 +77,10 @@ class SwapDevice:
         self._file, self.path, self.size = file, path, size
 
     def get_buffer(self, offset: Size, size: Size, *, read: bool = True) -> np.ndarray:
-        """A copy of those bytes as a `uint8` array, or zeros without `read`."""
+        """A copy of those bytes as a `uint8` array, or zeros with `read=False`.
+
+        Raises `BoundsError` for bytes outside the file, and `StateError` before `start`.
+        """
         self._open()
         offset, size = parse_size(offset, "offset"), positive_size(size, "size")
         if offset + size > self.size:
@@ -124,6 +130,7 @@ class SwapDevice:
             except OSError as error:
                 raise _failure(f"{verb} the swap file {self.path}", error) from error
 
+    # `_read` and `_write` also serve `Buffers`; the underscore keeps them out of the public API.
     # Data moves by system calls, which report a full or failing disk. A mapping would raise SIGBUS.
 
     def _read(self, offset: int, data: np.ndarray) -> None:
@@ -136,7 +143,7 @@ class SwapDevice:
             self.bytes_read += len(data)
 
     def _write(self, offset: int, data: np.ndarray, compare: bool) -> bool:
-        """Write the data, with `compare` only from its first change on. Was anything written?"""
+        """Write the data, with `compare` from its first change on. Returns whether it wrote."""
         with self._at(offset, "write") as file:
             unchanged = _unchanged(file, offset, data) if compare else 0
             file.seek(offset + unchanged)
@@ -146,7 +153,7 @@ class SwapDevice:
 
 
 def refuse_child(pid: int) -> None:
-    """Raise unless this is that process: a forked child shares the file but not the memory."""
+    """Raise `StateError` outside process `pid`: a forked child shares the file, not the memory."""
     if pid != os.getpid():
         raise StateError(
             f"the swap file belongs to process {pid}: a forked process needs a pool of its own"
@@ -184,7 +191,7 @@ def _write_all(file: io.FileIO, rest: memoryview) -> None:
 
 
 def _unchanged(file: io.FileIO, offset: int, data: np.ndarray) -> int:
-    """How many of the first bytes are just those in the file, rounded down to a stride."""
+    """How many of the data's first bytes equal those in the file, rounded down to a stride."""
     file.seek(offset)
     if file.read(min(PROBE, len(data))) != data[:PROBE].tobytes():
         return 0

@@ -5,24 +5,28 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from types import FrameType
 
 import numpy as np
 
 from jitalloc.errors import JitallocError, StateError
+from jitalloc.pools.arguments import read_budget, read_order
 from jitalloc.pools.buffers import Buffers
 from jitalloc.pools.swap_device import SwapDevice, refuse_child
+from jitalloc.support.arguments import whole_number
 from jitalloc.swap.element import Element
 from jitalloc.swap.schedule import Schedule
-from jitalloc.swap.simulation import SwapStats
+from jitalloc.swap.simulation import SwapStats, simulate
+from jitalloc.units import Size
 
 
 class Swapper:
-    """Loading ahead is a chore that whoever next takes the lock does first.
+    """A schedule, its buffers, and the lock that both are used under.
 
-    That is nearly always the background thread, and the outcome is the same when it is not.
+    Prefetching and the end of a step are queued in `_pending`. Whichever thread takes the lock next
+    runs the queue first, so the moves are the same however late the background thread starts.
     """
 
     def __init__(self, budget: int | None, prefetch: bool, alignment: int) -> None:
@@ -30,47 +34,47 @@ class Swapper:
         self._buffers = Buffers(alignment)
         self._schedule = Schedule(self._buffers, budget)
         self._elements: dict[int, list[Element]] = {}
-        self._chores: deque[Callable[[], None]] = deque()
+        self._pending: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._pid: int | None = None  # the process that owns the files, once there are any
         self._running: int | None = None
 
     def attach(self, pool: int, device: SwapDevice, elements: list[Element]) -> None:
-        """Take on a pool, or take note that its elements' steps have changed."""
-        with self.idle() as schedule:
+        """Add a pool. Call it again when the steps of the pool's elements have changed."""
+        with self.between_steps() as schedule:
             self._pid = os.getpid()
             self._buffers.devices[pool], self._elements[pool] = device, elements
             self._track(schedule)
 
     def detach(self, pool: int) -> None:
-        """Forget a pool and its data. A forked child, whose state may be torn, leaves it be."""
+        """Drop a pool and its data. Does nothing in a forked child, which may hold half a move."""
         if self._pid == os.getpid():
-            with self.idle() as schedule:
+            with self.between_steps() as schedule:
                 del self._elements[pool], self._buffers.devices[pool]
                 self._track(schedule)
                 self._pid = self._pid if self._elements else None
 
     @contextlib.contextmanager
-    def settled(self) -> Iterator[Schedule]:
-        """The schedule, to one thread, with no move under way."""
+    def locked(self) -> Iterator[Schedule]:
+        """The schedule, under the lock, after the pending work. Ctrl-C waits for the block."""
         if self._pid is not None:
             refuse_child(self._pid)
         with _uninterrupted(), self._lock:
-            self._do_chores()
+            self._run_pending()
             yield self._schedule
 
     @contextlib.contextmanager
-    def idle(self) -> Iterator[Schedule]:
-        """The same, for what cannot be done inside a step."""
-        with self.settled() as schedule:
+    def between_steps(self) -> Iterator[Schedule]:
+        """As `locked`, but raises `StateError` while a step is running."""
+        with self.locked() as schedule:
             if self._running is not None:
                 raise StateError(f"step {self._running} is still running: leave its block first")
             yield schedule
 
     @contextlib.contextmanager
     def moving(self, *, in_step: bool = True) -> Iterator[Schedule]:
-        """The same, for moves. What they vacate and do not use again is freed."""
-        with self.settled() if in_step else self.idle() as schedule:
+        """As `locked`, for moves: memory that they vacate and do not reuse is freed at the end."""
+        with self.locked() if in_step else self.between_steps() as schedule:
             try:
                 self._buffers.collect()
                 yield schedule
@@ -88,17 +92,17 @@ class Swapper:
                     e: self._buffers.lend(e) for e in schedule.uses.get(step, ())
                 }
                 if ahead := self.prefetch and bool(schedule.upcoming()):
-                    self._chores.append(self._look_ahead)
+                    self._pending.append(self._look_ahead)
             if ahead:
-                with contextlib.suppress(RuntimeError):  # no thread is to be had
-                    threading.Thread(target=self._work, name="jitalloc-swap").start()
+                with contextlib.suppress(RuntimeError):  # no thread can be started
+                    threading.Thread(target=self._run_in_background, name="jitalloc-swap").start()
             yield
             completed = True
         finally:
             if entered:
                 self._buffers.pinned = {}
                 try:
-                    self._chores.append(partial(self._schedule.leave, completed))
+                    self._pending.append(partial(self._schedule.leave, completed))
                 finally:
                     self._running = None
 
@@ -111,21 +115,36 @@ class Swapper:
         return array[:]
 
     def stats(self) -> SwapStats:
-        with self.settled() as schedule:
+        with self.locked() as schedule:
             buffers = self._buffers
             return SwapStats(buffers.bytes_read, buffers.bytes_written, schedule.peak_resident)
+
+    def simulate(
+        self,
+        elements: list[Element],
+        memory_budget: Size | None,
+        steps: Iterable[int] | None,
+        cycles: int,
+        writes: Mapping[Element, Collection[int]],
+        flushed: bool,
+    ) -> SwapStats:
+        """Check the user's arguments, and simulate with this swapper's `prefetch`."""
+        budget = read_budget(memory_budget)
+        order = None if steps is None else read_order(steps, "steps")
+        cycles = whole_number(cycles, "cycles")
+        return simulate(elements, budget, order, cycles, writes, flushed, self.prefetch)
 
     def _track(self, schedule: Schedule) -> None:
         schedule.track([element for pool in self._elements.values() for element in pool])
         self._buffers.free_spares()
 
-    def _work(self) -> None:
+    def _run_in_background(self) -> None:
         with self._lock:
-            self._do_chores()
+            self._run_pending()
 
-    def _do_chores(self) -> None:
-        while self._chores:
-            self._chores.popleft()()
+    def _run_pending(self) -> None:
+        while self._pending:
+            self._pending.popleft()()
 
     def _look_ahead(self) -> None:
         # The step that needs a failed move makes it again, and raises in the user's thread.

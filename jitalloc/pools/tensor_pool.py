@@ -8,26 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jitalloc.errors import ArgumentError, BoundsError, JitallocError, StateError, unknown_name
+from jitalloc.errors import ArgumentError, JitallocError, unknown_name
 from jitalloc.memory.arena import Arena
 from jitalloc.memory.device import as_bytes
 from jitalloc.memory.shapes import ShapeLike, as_dtype
 from jitalloc.memory.tensor import Tensor
 from jitalloc.pools.arguments import (
-    MAX_STEP,
     Folder,
     positive_size,
     read_budget,
     read_folder,
     read_name,
     read_steps,
-    whole,
 )
-from jitalloc.pools.cache_pool import CachePool
 from jitalloc.pools.memory_pool import MemoryPool, Planner
-from jitalloc.pools.pool_tensor import PoolTensor
-from jitalloc.pools.specs import Layout, Planning, Spec, read_shape
+from jitalloc.pools.pool_tensor import PoolTensor, find_spec
+from jitalloc.pools.specs import PlanOptions, Spec, read_shape
 from jitalloc.pools.swapper import Swapper
+from jitalloc.pools.tensor_table import TensorTable
+from jitalloc.support.arguments import whole_number
 from jitalloc.units import Size
 
 LIFESPANS = ("short", "long")
@@ -53,30 +52,26 @@ class TensorPool:
     ) -> None:
         if not isinstance(enable_swap, bool | np.bool_ | None):
             raise ArgumentError(f"enable_swap must be True or False, not {enable_swap!r}")
-        self._swap = memory_budget is not None if enable_swap is None else bool(enable_swap)
-        if self._swap and arena is not None:
+        swap = memory_budget is not None if enable_swap is None else bool(enable_swap)
+        if swap and arena is not None:
             raise ArgumentError("swap frees memory through arenas of its own: give no arena")
-        self._name, self._folder = read_name(name, "a pool"), read_folder(swap_path)
-        self._alignment, self._arena = positive_size(alignment, "alignment"), arena
-        self._swapper = Swapper(read_budget(memory_budget), bool(prefetch), self._alignment)
-        self._lifespan = "short"
-        self._specs: dict[str, Spec] = {}
-        self._layout = Layout(self._new_pool())
-        self._planning = Planning()
-        self._stale = True
+        name, folder = read_name(name, "a pool"), read_folder(swap_path)
+        alignment = positive_size(alignment, "alignment")
+        swapper = Swapper(read_budget(memory_budget), bool(prefetch), alignment)
+        self._table = TensorTable(name, swap, folder, alignment, arena, swapper)
 
     @property
     def enable_swap(self) -> bool:
-        return self._swap
+        return self._table.swap
 
     @property
     def swap_path(self) -> str:
-        return self._folder
+        return self._table.folder
 
     @property
     def memory_pool(self) -> MemoryPool:
         """The pool of the present plan, which is a `CachePool` with swap on."""
-        return self._finalized().pool
+        return self._table.finalized().pool
 
     @property
     def size(self) -> int:
@@ -85,7 +80,7 @@ class TensorPool:
 
     @property
     def allocated(self) -> bool:
-        return self._layout.pool.allocated
+        return self._table.layout.pool.allocated
 
     def request(
         self,
@@ -95,11 +90,13 @@ class TensorPool:
         exec_order: Iterable[int] = (),
         lifespan: str | None = None,
     ) -> PoolTensor:
-        """A tensor that is valid from its first step to its last or, if `"long"`, for ever.
+        """Add a tensor that the steps in `exec_order` use, and return its handle.
 
-        The default lifespan is `"short"`, but `"long"` in a manager's `weight_pool`.
+        A `"short"` tensor keeps its data from its first step to its last, and a `"long"` one until
+        `deallocate`. The default is `"short"`, but `"long"` in a manager's `weight_pool`. Raises
+        `ArgumentError` if the name is taken, and `StateError` while the pool is allocated.
         """
-        lifespan = self._lifespan if lifespan is None else lifespan
+        lifespan = self._table.default_lifespan if lifespan is None else lifespan
         if lifespan not in LIFESPANS:
             raise unknown_name("lifespan", lifespan, LIFESPANS)
         spec = self._new_spec(name, shape, dtype, exec_order)
@@ -114,11 +111,15 @@ class TensorPool:
         exec_order: Iterable[int] = (),
         offset: int = 0,
     ) -> PoolTensor:
-        """Part of another tensor, from its item `offset` on. Its steps extend its source's."""
+        """Add a tensor that is part of `source`, from item number `offset` on.
+
+        The view's steps are added to the source's. Raises `BoundsError` if it passes the end of
+        the source, and otherwise as `request` does.
+        """
         parent = self._spec(source)
         spec = self._new_spec(name, shape, parent.dtype, exec_order)
         spec.source = parent.root
-        spec.offset = parent.offset + whole(offset, "offset") * parent.dtype.itemsize
+        spec.offset = parent.offset + whole_number(offset, "offset") * parent.dtype.itemsize
         spec.check_within(parent)
         spec.add_steps(spec.steps)
         return self._add(spec)
@@ -133,7 +134,7 @@ class TensorPool:
         self, name: str | PoolTensor, shape: ShapeLike, exec_order: Iterable[int]
     ) -> PoolTensor:
         """Add steps to a tensor, which must have that shape."""
-        self._layout.pool._require_unallocated("extend a tensor")
+        self._table.require_unallocated("extend a tensor")
         spec = self._spec(name)
         if (dims := read_shape(spec.name, shape, spec.dtype)) != spec.shape:
             raise ArgumentError(f"tensor {spec.name!r} has the shape {spec.shape}, not {dims}")
@@ -144,12 +145,15 @@ class TensorPool:
         """Change a shape, as for a new batch size. The pool must then be finalized again."""
         spec = self._spec(name)
         if spec.long_lived:
-            self._layout.pool._require_unallocated(f"resize the long-lived {spec.name!r}")
-        spec.shape, spec.filling = read_shape(spec.name, shape, spec.dtype), None
-        self._stale = True
+            self._table.require_unallocated(f"resize the long-lived {spec.name!r}")
+        spec.shape, spec.data = read_shape(spec.name, shape, spec.dtype), None
+        self._table.put(spec)
 
     def fill_placeholder(self, name: str | PoolTensor, data: np.ndarray | Tensor) -> None:
-        """Point a placeholder, without a copy, at contiguous data of its dtype and enough items."""
+        """Make a placeholder show `data`, without a copy.
+
+        Raises `ArgumentError` unless `data` is contiguous, of the same dtype, and large enough.
+        """
         spec = self._spec(name)
         if not spec.placeholder:
             raise ArgumentError(f"tensor {spec.name!r} is not a placeholder")
@@ -160,7 +164,7 @@ class TensorPool:
                 f"placeholder {spec.name!r} needs {spec.shape} of {spec.dtype}, "
                 f"not {array.shape} of {array.dtype}"
             )
-        spec.filling = np.asarray(as_bytes(array))
+        spec.data = np.asarray(as_bytes(array))
 
     def finalize(
         self,
@@ -172,41 +176,41 @@ class TensorPool:
     ) -> None:
         """Plan the tensors that the steps [start, end) use, by default all.
 
-        An allocated pool stays so, and keeps the data of its long-lived tensors, used or not.
+        It costs one `jitalloc.plan`. An allocated pool stays allocated, and all its long-lived
+        tensors keep their data, even those that these steps do not use.
         """
-        planning = Planning.read(planner, start, end, time_limit)
-        self._adopt(self._prepare(planning), planning)
+        options = PlanOptions.read(planner, start, end, time_limit)
+        self._table.adopt(self._table.plan(options), options)
 
     def allocate(self) -> None:
-        """Get the memory or the file, all zeros. Finalizes first if tensors have changed."""
-        self._finalized().pool.allocate()
+        """Get the memory or the file, all zeros. Finalizes first if tensors have changed.
+
+        Raises `OutOfMemory` if a step exceeds the budget, `FileError` if the swap file cannot be
+        made, and `StateError` if the pool is already allocated.
+        """
+        self._table.finalized().pool.allocate()
 
     def deallocate(self) -> None:
         """Give up the memory, the file and the data, and keep the plan."""
-        self._layout.pool.deallocate()
+        self._table.layout.pool.deallocate()
 
     @contextlib.contextmanager
     def step(self, step: int) -> Iterator["TensorPool"]:
-        """Keep the step's tensors in memory for the block of a `with`."""
-        step = self._runnable(step)
-        with self._swapper.step(step) if self._swap else contextlib.nullcontext():
+        """Keep the step's tensors in memory for the block of a `with`.
+
+        Raises `BoundsError` outside the finalized steps, and `StateError` before `allocate` or,
+        with swap, inside another step.
+        """
+        step = self._table.check_step(step)
+        with self._table.swapper.step(step) if self._table.swap else contextlib.nullcontext():
             yield self
 
     def __getitem__(self, name: str | PoolTensor) -> np.ndarray:
-        """A tensor's data, swapped in if need be."""
-        spec = self._spec(name)
-        root = spec.root
-        if root.placeholder:
-            if root.filling is None:
-                raise StateError(f"placeholder {root.name!r} is empty: call fill_placeholder first")
-            spec.check_within(root)
-            memory = root.filling
-        else:
-            self._require_ready()
-            if root.name not in self._layout.elements:
-                raise StateError(f"tensor {spec.name!r} has no memory: no finalized step uses it")
-            memory = self._layout.bytes_of(root.name)
-        return memory[spec.offset : spec.offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+        """A tensor's data, without a copy, swapped in if need be.
+
+        Raises `ArgumentError` for an unknown name, and `StateError` if the tensor has no memory.
+        """
+        return self._table.array(self._spec(name))
 
     def __setitem__(self, name: str | PoolTensor, values: ArrayLike) -> None:
         """Copy values into a tensor, as `pool[name][...] = values` does."""
@@ -215,66 +219,36 @@ class TensorPool:
             array[...] = values
 
     def __contains__(self, name: object) -> bool:
-        if isinstance(name, PoolTensor):
-            return name._pool is self
-        return isinstance(name, str) and name in self._specs
+        return find_spec(self._table, name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._specs)
+        return iter(self._table.specs)
 
     def __repr__(self) -> str:
-        return f"<TensorPool {self._name!r} of {len(self._specs):,} tensors>"
-
-    def _new_pool(self) -> MemoryPool:
-        if not self._swap:
-            return MemoryPool(alignment=self._alignment, arena=self._arena)
-        pool = CachePool(self._name, self._folder, alignment=self._alignment)
-        pool._swapper = self._swapper
-        return pool
+        return f"<TensorPool {self._table.name!r} of {len(self._table.specs):,} tensors>"
 
     def _new_spec(self, name: str, shape: ShapeLike, dtype: Any, exec_order: Any) -> Spec:
-        self._layout.pool._require_unallocated("add a tensor")
-        if read_name(name, "a tensor") in self._specs:
-            raise ArgumentError(f"{self._name} already has a tensor {name!r}")
+        self._table.require_unallocated("add a tensor")
+        if read_name(name, "a tensor") in self._table.specs:
+            raise ArgumentError(f"{self._table.name} already has a tensor {name!r}")
         if (dtype := as_dtype(dtype)).shape:
             raise ArgumentError(f"tensor {name!r}: put the dims of {dtype} in its shape")
         return Spec(name, read_shape(name, shape, dtype), dtype, read_steps(exec_order))
 
     def _add(self, spec: Spec) -> PoolTensor:
-        self._specs[spec.name], self._stale = spec, True
-        return PoolTensor(self, spec)
+        self._table.put(spec)
+        return PoolTensor(self._table, spec)
 
     def _spec(self, name: str | PoolTensor) -> Spec:
-        if name not in self:
-            raise unknown_tensor(name, self._specs)
-        return name._spec if isinstance(name, PoolTensor) else self._specs[name]
+        spec = find_spec(self._table, name)
+        if spec is None:
+            raise unknown_tensor(name, self)
+        return spec
 
-    def _prepare(self, planning: Planning) -> Layout:
-        layout, keep = Layout(self._new_pool()), self._layout.lasting() if self.allocated else []
-        layout.plan(self._specs.values(), planning, set(keep))
-        return layout
 
-    def _adopt(self, layout: Layout, planning: Planning) -> None:
-        self._layout = layout.succeed(self._layout) if self.allocated else layout
-        self._planning, self._stale = planning, False
-
-    def _finalized(self) -> Layout:
-        if self._stale:
-            self._adopt(self._prepare(self._planning), self._planning)
-        return self._layout
-
-    def _require_ready(self) -> None:
-        self._layout.pool._require_allocated()
-        if self._stale:
-            raise StateError("a tensor has been resized: call finalize() first")
-
-    def _runnable(self, step: int) -> int:
-        step, span = whole(step, "step"), self._planning.span
-        self._require_ready()
-        if step not in span:
-            end = "..." if span.stop == MAX_STEP else span.stop
-            raise BoundsError(f"step {step} is outside the finalized steps [{span.start}, {end})")
-        return step
+def table_of(pool: TensorPool) -> TensorTable:
+    """A pool's state, for the `Manager` that owns the pool."""
+    return pool._table
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""One request of a pool."""
+"""An element: one request of a pool, and the unit that is swapped in and out."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class Element:
     id: int
     length: int
     interval: range
-    """The steps for which the plan keeps its bytes apart."""
+    """The steps during which no other element may use its planned bytes."""
     steps: Sequence[int]
     """The steps that use it, ascending."""
     long_lived: bool

@@ -11,11 +11,11 @@ from jitalloc.swap.element import NEVER, Element
 from jitalloc.units import format_size
 
 Entry = tuple[int, int, int, int, Element]
-"""A resident element after its next use, and after what breaks ties: length, pool and id."""
+"""A resident element's next use, length, pool and id, which are its sort key, and the element."""
 
 
 class Mover(Protocol):
-    """Carries out decisions. `stored` says whether the file has a copy, perhaps out of date."""
+    """Makes a schedule's moves. `stored` says whether the file has a copy, even an old one."""
 
     def swap_in(self, element: Element, stored: bool) -> None: ...
 
@@ -57,13 +57,13 @@ class Schedule:
         self._now = NEVER
         self._queue: list[Entry] = []
         self._stored: set[Element] = set()
-        self._places: list[Element] = []  # the stored ones, which never overlap, in file order
-        self._pinned: set[Element] = set()  # those of the step that is running
+        self._file_order: list[Element] = []  # `_stored` in file order; none overlap
+        self._pinned: set[Element] = set()  # the elements of the running step
         self._ending: set[Element] = set()  # short-lived, and their last step has begun
-        self._spent: set[Element] = set()  # and it has ended, too
+        self._ended: set[Element] = set()  # short-lived, and their last step has ended
 
     def track(self, elements: Collection[Element]) -> None:
-        """Follow exactly these elements from now on. Their steps may have changed."""
+        """Schedule these elements, and drop all others. Their steps may have changed."""
         for element in (self.resident.keys() | self._stored).difference(elements):
             self._discard(element)
         self.uses = by_step(elements)
@@ -86,16 +86,16 @@ class Schedule:
         """End the step. One that did not complete may be run again, and so keeps its data."""
         self._pinned = set()
         if completed:
-            self._spent |= self._ending
+            self._ended |= self._ending
 
     def upcoming(self) -> list[Element]:
-        """What the next step of the cycle lacks, if the running step leaves any of the budget."""
+        """The next step's elements that are not resident; none if this step fills the budget."""
         if self.budget is None or not 0 < _total(self._pinned) < self.budget:
             return []
         return [e for e in self.uses[self._next_step()] if e not in self.resident]
 
     def look_ahead(self) -> None:
-        """Make the room that the next step would, and read what fits beside the running step."""
+        """Evict what the next step would evict, and read as many of its elements as now fit."""
         if not (missing := self.upcoming()):
             return
         step = self._next_step()
@@ -110,7 +110,7 @@ class Schedule:
         used = self.uses.get(step, [])
         _check_fit(f"step {step}", self._pinned.union(used), self.budget)
         self._move_to(step)
-        self._spent = {e for e in self._spent if not e.spans(step)}
+        self._ended = {e for e in self._ended if not e.spans(step)}
         self._bring(used)
         self._ending.update(e for e in used if not e.long_lived and e.steps[-1] == step)
 
@@ -124,19 +124,19 @@ class Schedule:
         if element not in self.resident:
             return
         stored = element in self._stored
-        if element in self._spent or not (stored or self._claim(element)):
+        if element in self._ended or not (stored or self._claim_place(element)):
             self._discard(element)
             return
         self._mover.swap_out(element, stored)
         self._dequeue(element)
         if not stored:
             self._stored.add(element)
-            insort(self._places, element, key=_place)
+            insort(self._file_order, element, key=_place)
 
     def flush_except(self, step: int, pool: int) -> None:
         """Move on to a step, and evict what it does not use of one pool."""
         self._retire(step)
-        for element in [*self.resident, *self._places]:
+        for element in [*self.resident, *self._file_order]:
             if element.pool == pool and not element.long_lived and element.steps[-1] < step:
                 self._discard(element)
         others = [e for e in self.resident if e.pool != pool]
@@ -146,7 +146,7 @@ class Schedule:
         """Drop what has had its last use, unless the run goes back to within its steps."""
         for element in [e for e in self._ending if not e.spans(step)]:
             self._discard(element)
-        self._ending, self._spent = set(), set()
+        self._ending, self._ended = set(), set()
         self._move_to(step)
 
     def _bring(self, elements: list[Element]) -> None:
@@ -171,30 +171,31 @@ class Schedule:
         this_cycle, next_cycle = range(turn, len(self._queue)), range(unused, turn)
         order = chain(range(unused), reversed(next_cycle), reversed(this_cycle))
         elements = (self._queue[index][-1] for index in order)
-        yield from (element for element in elements if element not in self._spent)
+        yield from (element for element in elements if element not in self._ended)
         # Until the next step begins, the user may still want the last one's results.
-        yield from sorted(self._spent.intersection(self.resident), key=_place)
+        yield from sorted(self._ended.intersection(self.resident), key=_place)
 
     def _evict_all_but(self, keep: list[Element]) -> None:
         kept = set(keep)
         for element in [e for e in self.resident if e not in kept]:
             self.invalidate(element)
 
-    def _claim(self, element: Element) -> bool:
-        """Clear its place in the file, which steps run out of order can leave to another element.
+    def _claim_place(self, element: Element) -> bool:
+        """Free the element's place in the file for it, and return whether that was possible.
 
-        Of two that the plan overlaps, at most one spans the present step, and that one wins.
+        After steps that ran out of order, another element may still be stored there. At most one
+        of two overlapping elements spans the present step, and that one keeps the place.
         """
-        first = bisect_left(self._places, _place(element), key=_end)
-        stop = bisect_right(self._places, _end(element), key=_place)
-        rivals = self._places[first:stop]
-        if any(rival.spans(self._now) and rival not in self._spent for rival in rivals):
+        first = bisect_left(self._file_order, _place(element), key=_end)
+        stop = bisect_right(self._file_order, _end(element), key=_place)
+        overlapping = self._file_order[first:stop]
+        if any(other.spans(self._now) and other not in self._ended for other in overlapping):
             return False
-        for rival in rivals:
-            if rival in self.resident:
-                self._unstore(rival)
+        for other in overlapping:
+            if other in self.resident:
+                self._unstore(other)
             else:
-                self._discard(rival)
+                self._discard(other)
         return True
 
     def _swap_in(self, element: Element) -> None:
@@ -209,14 +210,14 @@ class Schedule:
         if element in self._stored:
             self._unstore(element)
         self._ending.discard(element)
-        self._spent.discard(element)
+        self._ended.discard(element)
 
     def _unstore(self, element: Element) -> None:
         self._stored.remove(element)
-        del self._places[bisect_left(self._places, _place(element), key=_place)]
+        del self._file_order[bisect_left(self._file_order, _place(element), key=_place)]
 
     def _move_to(self, step: int) -> None:
-        """Only the elements whose next use lies on the way to that step get a new one."""
+        """Set the present step, and requeue the elements whose next use it reaches or passes."""
         first, stop = self._after(self._now), self._after(step)
         wraps = step < self._now
         passed = self._queue[first:] + self._queue[:stop] if wraps else self._queue[first:stop]

@@ -1,17 +1,19 @@
 """The swap schedule without a disk."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from jitalloc.pools.arguments import read_budget, read_order, whole
 from jitalloc.swap.element import Element
 from jitalloc.swap.schedule import Schedule
-from jitalloc.units import Size, format_size
+from jitalloc.units import format_size
 
 
 @dataclass(frozen=True)
 class SwapStats:
-    """The bytes that swap has moved, in whole tensors, and the most that it has kept in memory."""
+    """The bytes that swap has read and written, and the most bytes that it has kept in memory.
+
+    A tensor that is written counts with its full size, even if only its end has changed.
+    """
 
     bytes_read: int = 0
     bytes_written: int = 0
@@ -24,7 +26,7 @@ class SwapStats:
         )
 
 
-class _Tally:
+class _CountingMover:
     """A mover that only counts."""
 
     def __init__(self) -> None:
@@ -32,10 +34,12 @@ class _Tally:
         self.changed: set[Element] = set()
 
     def swap_in(self, element: Element, stored: bool) -> None:
-        self.read += element.length * stored
+        if stored:
+            self.read += element.length
 
     def swap_out(self, element: Element, stored: bool) -> None:
-        self.written += element.length * (not stored or element in self.changed)
+        if not stored or element in self.changed:
+            self.written += element.length
         self.discard(element)
 
     def discard(self, element: Element) -> None:
@@ -44,29 +48,34 @@ class _Tally:
 
 def simulate(
     elements: Collection[Element],
-    memory_budget: Size | None,
-    steps: Iterable[int] | None,
+    budget: int | None,
+    steps: Sequence[int] | None,
     cycles: int,
     writes: Mapping[Element, Collection[int]],
     flushed: bool,
     prefetch: bool,
 ) -> SwapStats:
-    """Run the steps `cycles` times. An element not in `writes` changes at every use."""
-    tally = _Tally()
-    schedule = Schedule(tally, read_budget(memory_budget))
+    """Count the traffic of running `steps`, by default all in order, `cycles` times.
+
+    `writes` gives the steps that change an element; an element that it leaves out changes at every
+    use. With `flushed`, long-lived elements start in the file. Raises `OutOfMemory` if one step's
+    elements exceed `budget`.
+    """
+    mover = _CountingMover()
+    schedule = Schedule(mover, budget)
     schedule.track(elements)
-    order = list(schedule.uses) if steps is None else read_order(steps, "steps")
+    order = list(schedule.uses) if steps is None else steps
     for element in elements:
         if flushed and element.long_lived:
             schedule.validate(element)
             schedule.invalidate(element)
-    tally.written = 0
-    for _ in range(whole(cycles, "cycles")):
+    mover.written = 0
+    for _ in range(cycles):
         for step in order:
             schedule.enter(step)
             used = schedule.uses.get(step, ())
-            tally.changed.update(e for e in used if e not in writes or step in writes[e])
+            mover.changed.update(e for e in used if e not in writes or step in writes[e])
             if prefetch:
                 schedule.look_ahead()
             schedule.leave(completed=True)
-    return SwapStats(tally.read, tally.written, schedule.peak_resident)
+    return SwapStats(mover.read, mover.written, schedule.peak_resident)

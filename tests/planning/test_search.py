@@ -58,7 +58,7 @@ def test_minimallocs_challenging_problems_fit(shared, name):
     assert found.size <= 1 << 20
 
 
-@pytest.mark.parametrize("tactic", [tactics.pack_whole, tactics.pack_cones, tactics.refill])
+@pytest.mark.parametrize("tactic", [tactics.pack_all, tactics.pack_cones, tactics.refill])
 def test_each_tactic_alone_improves_on_greedy(monkeypatch, tactic):
     monkeypatch.setattr(search, "TACTICS", {tactic: 1})
     buffers = scattered(1, 500, longest=40, largest=1000)

@@ -114,3 +114,12 @@ def test_the_memory_comes_from_the_arena_and_goes_back():
     with pytest.raises(OutOfMemory):
         pool.allocate()
     assert not pool.allocated
+
+
+@pytest.mark.parametrize("kind", [int, float, str, np.int32])
+def test_steps_and_tokens_may_be_any_form_of_a_whole_number(pool, kind):
+    token = pool.request(100, kind(0), kind(3), [kind(2)])
+    pool.allocate()
+    assert len(pool.get(kind(token))) == 100
+    with pytest.raises(ArgumentError, match="a token must be a whole number"):
+        pool.get(1.5)

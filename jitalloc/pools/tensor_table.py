@@ -1,0 +1,96 @@
+"""The state of a tensor pool, which its `TensorPool`, its handles and a `Manager` all use."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jitalloc.errors import BoundsError, StateError
+from jitalloc.memory.arena import Arena
+from jitalloc.pools.arguments import MAX_STEP
+from jitalloc.pools.cache_pool import CachePool
+from jitalloc.pools.memory_pool import MemoryPool
+from jitalloc.pools.specs import Layout, PlanOptions, Spec
+from jitalloc.pools.swapper import Swapper
+from jitalloc.support.arguments import whole_number
+
+
+@dataclass(eq=False)
+class TensorTable:
+    """The tensors by name, and their present layout. Its arguments are already checked."""
+
+    name: str
+    swap: bool
+    folder: str
+    alignment: int
+    arena: Arena | None
+    swapper: Swapper
+    """A manager gives both its tables the same one, so that they share a budget."""
+    default_lifespan: str = "short"
+    specs: dict[str, Spec] = field(default_factory=dict)
+    stale: bool = True
+    """Whether a tensor has been added or changed since the layout was planned."""
+
+    def __post_init__(self) -> None:
+        self.layout = Layout(self._new_pool())
+        self._options = PlanOptions()
+
+    def put(self, spec: Spec) -> None:
+        """Add a tensor, or note that it has changed."""
+        self.specs[spec.name], self.stale = spec, True
+
+    def plan(self, options: PlanOptions) -> Layout:
+        """A new layout, for `adopt`. The table does not change."""
+        keep = self.layout.long_lived_names() if self.layout.pool.allocated else []
+        layout = Layout(self._new_pool())
+        layout.plan(self.specs.values(), options, set(keep))
+        return layout
+
+    def adopt(self, layout: Layout, options: PlanOptions) -> None:
+        """Use a layout from `plan`. If the table is allocated, long-lived data is kept."""
+        self.layout = layout.take_over(self.layout) if self.layout.pool.allocated else layout
+        self._options, self.stale = options, False
+
+    def finalized(self) -> Layout:
+        """The layout, planned again with the last options if it is stale."""
+        if self.stale:
+            self.adopt(self.plan(self._options), self._options)
+        return self.layout
+
+    def array(self, spec: Spec) -> np.ndarray:
+        """A tensor's data, swapped in if need be."""
+        root = spec.root
+        if root.placeholder:
+            if root.data is None:
+                raise StateError(f"placeholder {root.name!r} is empty: call fill_placeholder first")
+            spec.check_within(root)
+            memory = root.data
+        else:
+            self._require_ready()
+            if root.name not in self.layout.elements:
+                raise StateError(f"tensor {spec.name!r} has no memory: no finalized step uses it")
+            memory = self.layout.bytes_of(root.name)
+        return memory[spec.offset : spec.offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+
+    def check_step(self, step: int) -> int:
+        """The step as an int. Raises unless the table is allocated and planned for that step."""
+        step, span = whole_number(step, "step"), self._options.span
+        self._require_ready()
+        if step not in span:
+            end = "..." if span.stop == MAX_STEP else span.stop
+            raise BoundsError(f"step {step} is outside the finalized steps [{span.start}, {end})")
+        return step
+
+    def require_unallocated(self, action: str) -> None:
+        self.layout.pool._require_unallocated(action)
+
+    def _require_ready(self) -> None:
+        self.layout.pool._require_allocated()
+        if self.stale:
+            raise StateError("a tensor has been resized: call finalize() first")
+
+    def _new_pool(self) -> MemoryPool:
+        if not self.swap:
+            return MemoryPool(alignment=self.alignment, arena=self.arena)
+        pool = CachePool(self.name, self.folder, alignment=self.alignment)
+        pool._swapper = self.swapper
+        return pool
