@@ -16,8 +16,8 @@ LAYOUT = [
     *("support", "units", "errors"),
 ]
 """A package may import only those after it."""
-LATE_IMPORT = ("jitalloc.traces.trace", "write", "formats")
-"""The module and method that may import upwards, and the package that they may import."""
+LATE_IMPORT = ("jitalloc.traces.trace", "_write", "formats")
+"""The one function that may import upwards, for `Trace.write`, and the package it imports."""
 OTHER_LIBRARIES = {
     *("_asdict", "_field_defaults", "_fields", "_make", "_replace"),  # NamedTuple
     *("_C", "_cuda_isHistoryEnabled", "_profiler_enabled"),  # PyTorch
