@@ -1,4 +1,4 @@
-"""The compressions that a trace may come in, told by their first bytes."""
+"""The compressions that a trace may come in, recognised by their first bytes."""
 
 import importlib
 import re
@@ -8,8 +8,8 @@ from typing import IO
 
 Opener = Callable[[IO[bytes]], IO[bytes]]
 
-_LITTER = re.compile(r"__MACOSX/|(?:^|/)(?:\.DS_Store|Thumbs\.db|desktop\.ini)$")
-"""What a desktop adds to a folder or an archive."""
+_DESKTOP_FILES = re.compile(r"__MACOSX/|(?:^|/)(?:\.DS_Store|Thumbs\.db|desktop\.ini)$")
+"""The files that macOS and Windows add to a folder or an archive."""
 
 
 def _standard(module: str, packed: IO[bytes]) -> IO[bytes]:
@@ -26,7 +26,9 @@ def _zip(packed: IO[bytes]) -> IO[bytes]:
     import zipfile
 
     archive = zipfile.ZipFile(packed)
-    members = [m for m in archive.infolist() if not (m.is_dir() or _LITTER.search(m.filename))]
+    members = [
+        m for m in archive.infolist() if not (m.is_dir() or _DESKTOP_FILES.search(m.filename))
+    ]
     if len(members) != 1:
         raise NotOneFile(len(members))
     return archive.open(members[0])

@@ -13,7 +13,7 @@ MIN_CONTAINER = 8
 """The fewest bytes for each object or array, past the first `_ANY_CONTAINERS`."""
 _ANY_CONTAINERS = 1_000_000
 
-MENDED = "mended bytes and numbers that JSON does not allow"
+INVALID_JSON = "replaced bytes and numbers that JSON does not allow"
 _NOT_A_NUMBER = re.compile(rb"(?<=[:,\[]) ?-?(?:inf|nan|Infinity|NaN)(?=\s{0,16}[,}\]])")
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
@@ -23,7 +23,7 @@ def decode_json(
 ) -> Any:
     """The file as `shape`. `what` names it in a `TraceError`.
 
-    If there are `repairs` to count them in, bytes and numbers that JSON forbids are mended.
+    If `repairs` is given, bytes and numbers that JSON forbids are replaced, and counted there.
     """
     data = source.read_utf8()
     _refuse_dense(source, data)
@@ -35,7 +35,7 @@ def decode_json(
         except (msgspec.DecodeError, UnicodeError):
             if repairs is None:
                 raise
-            data, repairs[MENDED] = _mend(data)
+            data, repairs[INVALID_JSON] = _repair(data)
         return msgspec.json.decode(data, type=shape, strict=False)
     except RecursionError:
         raise source.error("its JSON is nested too deeply") from None
@@ -44,7 +44,7 @@ def decode_json(
 
 
 def _refuse_dense(source: Source, data: bytes) -> None:
-    """Two bytes of `{}` become a hundred in memory."""
+    """Refuse JSON with too many objects: the two bytes of `{}` become a hundred in memory."""
     count = 0
     codes = np.frombuffer(data, np.uint8)
     for start in range(0, len(data), MiB):
@@ -56,7 +56,7 @@ def _refuse_dense(source: Source, data: bytes) -> None:
             )
 
 
-def _mend(data: bytes) -> tuple[bytes, int]:
+def _repair(data: bytes) -> tuple[bytes, int]:
     """Profilers print names and numbers as they are, whether JSON allows them or not."""
     mark = "\N{REPLACEMENT CHARACTER}".encode()
     valid = data if data.isascii() else data.decode(errors="replace").encode()

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import os
 import re
 import stat
@@ -26,13 +27,6 @@ HEAD_BYTES = 64 * KiB
 SEARCH_BYTES = 256 * MiB
 """How far into a log the first line of an allocator is looked for."""
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
 
 
@@ -169,7 +163,7 @@ class Source:
             raise self._damaged(error) from None
 
     def _try_unpacking(self) -> None:
-        """Reach a suspect file's end or its limit now, before time and memory go on parsing it."""
+        """Unpack a highly compressed file once, so that a limit refuses it before it is parsed."""
         if not self._tried:
             self._tried = True
             with self.open() as stream:
@@ -205,14 +199,8 @@ class Source:
 
     @cached_property
     def encoding(self) -> str:
-        """The encoding, if the file is text. UTF-16 is known without a byte-order mark too."""
-        for mark, encoding in _MARKS.items():
-            if self.head.startswith(mark):
-                return encoding
-        for encoding, pairs in (("utf-16-le", rb"(?:[^\0]\0){4}"), ("utf-16-be", rb"(?:\0.){4}")):
-            if re.match(pairs, self.head, re.DOTALL):
-                return encoding
-        return "utf-8"
+        """Which of UTF-8, UTF-16 and UTF-32 the file is in, if it is text."""
+        return json.detect_encoding(self.head)
 
     @cached_property
     def head_text(self) -> str:
@@ -255,7 +243,7 @@ class Source:
                     yield data
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number, from 1. Only a last line that was left open lacks `\\n`."""
+        """Each line with its number, from 1. Only the last line may lack its `\\n`."""
         first = 1
         for block in self.blocks():
             lines = io.StringIO(plain(decode(block))).readlines()

@@ -13,7 +13,7 @@ _LISTED = 16
 
 
 class NoEvents(TraceError):
-    """A file that is sound, but holds nothing for the wanted device."""
+    """A file that is valid, but holds nothing for the wanted device."""
 
 
 class Activity(NamedTuple):
@@ -41,9 +41,9 @@ def device_name(device: object) -> str:
 def choose_device(
     source: str, present: Mapping[str, Activity], wanted: object
 ) -> tuple[str, tuple[str, ...]]:
-    """The device to read, and a note if the choice was ours.
+    """The device to read, and a note if the caller did not choose among several.
 
-    With none wanted, it is one that ran out of memory, or else the busiest, a GPU before the CPU.
+    The default is a device that ran out of memory, or else the busiest GPU, or else the CPU.
     Raises `TraceError`, listing the devices present, if the wanted one is not among them.
     """
     if wanted is not None:

@@ -20,7 +20,6 @@ NULL_FREES = "dropped frees of a null pointer"
 FAILED_REQUESTS = "dropped requests that the recorded allocator refused"
 LOST_FREES = "added frees of blocks whose address was handed out again"
 BROKEN_LINES = "dropped lines that are cut short or garbled"
-OLDER_SEGMENTS = "the segments from before the log begins"
 
 HEX = r"[0-9a-fA-F]{1,16}(?![0-9a-fA-F])"
 POINTER = rf"(0[xX]{HEX}|0\b|\(nil\))"
@@ -36,7 +35,7 @@ class Ledger:
     """Events in the order of a log. Ids count the blocks from 0; a realloc keeps its id."""
 
     def __init__(self, source: Source, unit: str = "line", addresses: bool = True) -> None:
-        """Without `addresses`, what stands for them only tells live blocks apart."""
+        """If `addresses` is false, each address is only a key, and is left out of the trace."""
         self.source, self._unit, self._addresses = source, unit, addresses
         self.line = 0
         """Where the reader is, for errors."""
@@ -60,7 +59,7 @@ class Ledger:
         return size
 
     def stack(self, frames: Stack) -> int:
-        """The number by which `alloc` takes a stack."""
+        """The number to pass to `alloc` for this stack."""
         return self._stacks.setdefault(frames, len(self._stacks))
 
     def alloc(self, address: int, size: int, stack: int = 0, id: int | None = None) -> None:
@@ -118,12 +117,13 @@ class PoolLedger(Ledger):
         self.reserved = self.peak_reserved = 0
         self.failures: list[int] = []
         self.missing = ""
+        self._has_older_segments = False
         self._bases: list[int] = []
         self._blocks_in: Counter[int] = Counter()
         self._calls: list[tuple[int, int, int]] = []
 
     def get(self, base: int, size: int) -> None:
-        """A segment from the system, for the next event."""
+        """Record a segment that the system gave during the next event."""
         if base in self.segments:
             self.give_back(base)
             self.missing = "the return of some segments to the system"
@@ -134,17 +134,22 @@ class PoolLedger(Ledger):
         self.peak_reserved = max(self.peak_reserved, self.reserved)
 
     def give_back(self, base: int, in_last_event: bool = False) -> None:
-        """A segment to the system, in the next event or the last."""
+        """Record that a segment went back to the system, in the next event or the last one."""
         size = self.segments.pop(base)
         del self._bases[bisect.bisect_left(self._bases, base)], self._blocks_in[base]
         self.idle.pop(base, None)
         self._calls.append((max(0, len(self) - in_last_event), base, -size))
         self.reserved -= size
 
+    def saw_older_segment(self) -> None:
+        """The log uses a segment from before its first line, so reserved bytes are unknown."""
+        self._has_older_segments = True
+        self.missing = "the segments from before the log begins"
+
     def _count(self, address: int, change: int) -> None:
         at = bisect.bisect_right(self._bases, address) - 1
         if at < 0 or address >= (base := self._bases[at]) + self.segments[base]:
-            self.missing = OLDER_SEGMENTS
+            self.saw_older_segment()
             return
         self._blocks_in[base] += change
         if self._blocks_in[base]:
@@ -174,11 +179,12 @@ class PoolLedger(Ledger):
     def recording(self, allocator: str, settings: Mapping[str, Any], refused: bool) -> Recording:
         """`refused` says that the system turned the allocator down at some point.
 
-        The capacity is then the peak of reserved bytes: the least that repeats every answer.
+        The capacity is then the peak of reserved bytes: the least at which every request ends as
+        it did in the log.
         """
         if any(self.repairs[what] for what in (STRAY_FREES, LOST_FREES, BROKEN_LINES)):
             self.missing = self.missing or "some of the allocator's events"
-        peak = None if self.missing == OLDER_SEGMENTS else self.peak_reserved
+        peak = None if self._has_older_segments else self.peak_reserved
         capacity = peak if refused and not self.missing and peak and peak <= MAX_SIZE else None
         if capacity:
             self.notes.append(

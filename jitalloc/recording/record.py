@@ -2,13 +2,16 @@
 
 import importlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from jitalloc.errors import ArgumentError, MissingExtra, StateError
+from jitalloc.files.source import Source
 from jitalloc.formats.devices import CPU, NoEvents, device_name
+from jitalloc.support.arguments import whole_number
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Trace, assemble
 
@@ -23,9 +26,9 @@ class Recorder:
 
     @property
     def trace(self) -> Trace:
-        """The trace. It is there once the block has ended, even if that was by an exception."""
+        """The trace, available once the `with` block has ended, even by an exception."""
         if self._trace is None:
-            raise StateError("the trace is not there until the with block has ended")
+            raise StateError("the trace is not available until the with block has ended")
         return self._trace
 
 
@@ -44,8 +47,7 @@ def record_torch(
         torch = importlib.import_module("torch")
     except ImportError as error:
         raise MissingExtra("record_torch needs PyTorch: run pip install torch") from error
-    if isinstance(max_entries, bool) or not isinstance(max_entries, int) or max_entries < 1:
-        raise ArgumentError(f"max_entries must be a whole number above 0, not {max_entries!r}")
+    max_entries = whole_number(max_entries, "max_entries", 1, sys.maxsize)
     name = _device(torch, device)
     if name == CPU:
         finish = _start_profiler(torch, stacks)
@@ -73,7 +75,7 @@ def _device(torch: Any, device: Any) -> str:
 
 
 def _start_history(torch: Any, device: str, stacks: bool, max_entries: int) -> Callable[[], Trace]:
-    from jitalloc.formats import snapshot as torch_snapshot
+    from jitalloc.formats.snapshot import from_object
 
     memory = torch.cuda.memory
     torch.cuda.init()
@@ -87,14 +89,13 @@ def _start_history(torch: Any, device: str, stacks: bool, max_entries: int) -> C
             snapshot = memory._snapshot()
         finally:
             memory._record_memory_history(None)
-        return torch_snapshot.from_object(snapshot, _NAME, device)
+        return from_object(snapshot, _NAME, device)
 
     return finish
 
 
 def _start_profiler(torch: Any, stacks: bool) -> Callable[[], Trace]:
-    from jitalloc.files.source import Source
-    from jitalloc.formats.profiler import torch_profiler
+    from jitalloc.formats.profiler import pytorch
 
     if torch.autograd._profiler_enabled():
         raise StateError("PyTorch's profiler is already running")
@@ -108,6 +109,6 @@ def _start_profiler(torch: Any, stacks: bool) -> Callable[[], Trace]:
             path = os.path.join(folder, _NAME)
             profiler.export_chrome_trace(path)
             with Source(path) as source:
-                return torch_profiler.read(source, CPU)
+                return pytorch.read(source, CPU)
 
     return finish

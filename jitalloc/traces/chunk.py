@@ -85,7 +85,7 @@ class _TextIds:
         self._kept = len(live)
 
     def number(self, ids: np.ndarray, slots: SlotMap) -> np.ndarray:
-        if len(self._numbers) > 2 * self._kept:  # memory must follow live blocks
+        if len(self._numbers) > 2 * self._kept:  # forget the ids of freed blocks
             live = set(slots.live().tolist())
             self._numbers = {key: n for key, n in self._numbers.items() if n in live}
             self._kept = len(live)
@@ -132,7 +132,7 @@ class Linker:
         slot = self._slots.assign(op, ids)
         strays = np.flatnonzero(slot == NO_SLOT)
         strays = strays[op[strays] == OP_FREE]
-        wrong = _repeats(op, ids, strays) if drop else strays
+        wrong = _double_frees(op, ids, strays) if drop else strays
         if len(wrong) or len(slot) < len(op):
             raise self._unpaired(op, ids, int(wrong[0]) if len(wrong) else len(slot), places)
         if len(strays):
@@ -169,7 +169,7 @@ class Linker:
         return lane
 
 
-def _repeats(op: np.ndarray, ids: np.ndarray, strays: np.ndarray) -> np.ndarray:
+def _double_frees(op: np.ndarray, ids: np.ndarray, strays: np.ndarray) -> np.ndarray:
     """The frees among `strays` whose id came up before, which makes them double frees."""
     if not len(strays):
         return strays

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 EVENT = ("op", "id", "size")
 """The columns that every trace has."""
 REPLAYED = (*EVENT, "stream", "pool", "free_requested")
-"""The columns that bear on a replay, which are those that CSV holds."""
+"""The columns that affect a replay. CSV holds only these."""
 
 _OTHER_NAMES = {
     **dict.fromkeys(("operation", "action"), "op"),
@@ -42,7 +42,7 @@ def find_columns(header: Iterable[object], wanted: Sequence[str]) -> dict[str, l
 
 
 def problem_with(found: dict[str, list[int]], required: Sequence[str]) -> str:
-    """Why these columns will not do; empty if they will."""
+    """What is wrong with a header: a column that is missing or repeated. Empty if nothing is."""
     for name in required:
         if name not in found:
             return f"there is no {name} column; the columns needed are {', '.join(required)}"

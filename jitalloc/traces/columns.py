@@ -132,21 +132,23 @@ def op_codes(values: np.ndarray, places: Places) -> np.ndarray:
     return codes.astype(np.uint8)
 
 
-def whole_number(value: Any) -> int | None:
-    """The value of a whole number or of its decimal or hexadecimal text, as 64 signed bits.
+def as_int64(value: Any) -> int | None:
+    """A whole number as 64 signed bits; None for any other value.
 
-    Handles and addresses from 2**63 up keep their bits. None if there is no such value.
+    Handles and addresses from 2**63 up keep their bits, and so become negative.
     """
-    if isinstance(value, str):
-        match = _NUMBER.fullmatch(value.strip())
-        if not match:
-            return None
-        value = int(match[1] + match[3]) if match[3] else int(match[1] + match[2], 16)
-    elif isinstance(value, float | np.floating) and float(value).is_integer():
+    if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
     if not isinstance(value, int | np.integer) or not -(2**63) <= int(value) < 2**64:
         return None
     return int(value) - 2**64 if int(value) >= 2**63 else int(value)
+
+
+def _cell_number(value: Any) -> int | None:
+    """Like `as_int64`, but also reads decimal and hexadecimal text."""
+    if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip())):
+        value = int(match[1] + match[3]) if match[3] else int(match[1] + match[2], 16)
+    return as_int64(value)
 
 
 def _is_blank(value: Any) -> bool:
@@ -165,7 +167,7 @@ def integers(name: str, values: np.ndarray, places: Places, blank: int | None = 
     """Whole numbers as int64, with `blank`, if given, where a value is missing."""
     if values.dtype.kind in "iu" or _whole_floats(values):
         return values.astype(np.int64)
-    numbers = [blank if _is_blank(item) else whole_number(item) for item in values.tolist()]
+    numbers = [blank if _is_blank(item) else _cell_number(item) for item in values.tolist()]
     if None in numbers:
         bad = np.arange(len(values)) == numbers.index(None)
         _refuse(bad, values, f"{name} {{}} is not a whole number of 64 bits", places)
@@ -173,7 +175,7 @@ def integers(name: str, values: np.ndarray, places: Places, blank: int | None = 
 
 
 def _id(value: Any) -> int | str | None:
-    number = whole_number(value)
+    number = _cell_number(value)
     return (value.strip() or None) if number is None and isinstance(value, str) else number
 
 
@@ -181,7 +183,7 @@ def _ids(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
     if values.dtype.kind in "iu" or _whole_floats(values):
         return values.astype(np.int64)
     items = zip(values.tolist(), (op == OP_RELEASE).tolist(), strict=True)
-    ids = [(whole_number(item) or 0) if release else _id(item) for item, release in items]
+    ids = [(_cell_number(item) or 0) if release else _id(item) for item, release in items]
     if None in ids:
         event = ids.index(None)
         if _is_blank(values[event]):
@@ -224,7 +226,7 @@ def _size(value: Any, event: int, places: Places) -> int:
         raise places.error(event, "the size of this allocation is missing")
     if isinstance(value, str) and len(value := value.strip()) > _LONGEST_PROBLEM:
         raise places.error(event, f"size must be a number of bytes, not {value!r}")
-    number = whole_number(value) if isinstance(value, str) else None
+    number = _cell_number(value) if isinstance(value, str) else None
     if number is not None and 0 <= number <= MAX_SIZE:
         return number
     try:

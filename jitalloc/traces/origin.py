@@ -1,4 +1,4 @@
-"""What a trace knows beside its events: where it came from and what the real allocator did."""
+"""What a trace holds besides its events: where it came from and what the real allocator did."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -42,14 +42,14 @@ Stack = tuple[Frame, ...]
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """The real allocator's side of a trace. The addresses that it gave are a trace column."""
+    """What the real allocator did. The addresses that it gave are a trace column."""
 
     allocator: str
     """The name of the policy that models it."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """That policy's settings, as numbers, booleans and text."""
     capacity: int | None = None
-    """The memory that the allocator could use, where the file tells."""
+    """The memory that the allocator could use, if the file states it."""
     peak_reserved: int | None = None
     start_segments: np.ndarray = field(default_factory=lambda: np.empty(0, SEGMENT))
     """The segments held before the recording began, in address order."""
@@ -66,15 +66,15 @@ class Origin:
     """Everything about a trace that is not a column."""
 
     source: str = "trace"
-    """The name that messages give it."""
+    """The trace's name in messages, such as its file's name."""
     format: str = ""
     device: str = ""
-    """`"cpu"`, `"cuda:1"` or the like, where the file tells."""
+    """`"cpu"`, `"cuda:1"` or the like, if the file states it."""
     stacks: tuple[Stack, ...] = ((),)
     """What the `stack` column points into. The first is always empty."""
     recording: Recording | None = None
     repairs: Mapping[str, int] = field(default_factory=dict)
-    """How often the reader repaired or dropped something, by a phrase that says what."""
+    """For each kind of repair that the reader made: a phrase that describes it, and a count."""
     notes: tuple[str, ...] = ()
     """Sentences that anyone who reads a result of this trace should see."""
 

@@ -1,6 +1,6 @@
 """Maps a trace's ids to slots: small numbers that are used again once a block is freed.
 
-A replay then finds a block by indexing, and its memory follows live blocks and not events.
+A replay then finds a block by indexing, and needs memory only for the live blocks.
 """
 
 import numpy as np

@@ -20,7 +20,7 @@ def is_table(data: Any) -> bool:
 
 
 def choose_columns(header: list[Any], source: str) -> dict[str, int]:
-    """The position of each column of a trace. Raises `TraceError` if one is missing or double."""
+    """The position of each column of a trace. Raises `TraceError` if one is missing or repeated."""
     found = find_columns(header, REPLAYED + _KEPT_IF_WHOLE)
     if problem := problem_with(found, EVENT):
         raise TraceError(f"{source}: {problem}")

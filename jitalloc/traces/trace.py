@@ -70,7 +70,7 @@ class Trace(Chunk):
 
 
 class Stream:
-    """A trace that arrives in chunks, so that memory follows live blocks and not events.
+    """A trace that arrives in chunks. Its memory grows with the live blocks, not with its length.
 
     `chunks` is an iterable of tables (dicts of columns, Arrow batches, pandas or Polars frames),
     or a function that returns one. An iterator can be replayed only once; a function or a list
@@ -103,7 +103,9 @@ class Stream:
             empty, self._had_chunks = False, True
             yield linker.link(_columns_of(table))
         if empty and self._had_chunks:
-            raise ArgumentError("this stream is empty when read again: make its iterator anew")
+            raise ArgumentError(
+                "this stream is empty when read again: its function must return a new iterator"
+            )
 
     def __len__(self) -> int:
         if self.events is None:

@@ -1,10 +1,9 @@
 """Seeded workloads, made a chunk at a time in constant memory.
 
-Each returns a `Stream` that can be replayed again, and is made afresh wherever it is sent. The
+Each returns a `Stream` that can be replayed many times. A worker generates its own copy. The
 same arguments give the same events, and a shorter workload is the start of a longer one.
 """
 
-import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jitalloc.errors import ArgumentError
+from jitalloc.support.arguments import whole_number
 from jitalloc.traces import generators
 from jitalloc.traces.chunk import Chunk, Links
 from jitalloc.traces.origin import Origin
@@ -37,9 +37,11 @@ def training(
     sequence: tuple[int, int] = (128, 1024),
 ) -> Stream:
     """A transformer trained with Adam in float32, with a new sequence length at each step."""
-    shape = [_count(*item, most=1 << 16) for item in (("layers", layers), ("hidden", hidden))]
-    shape += [_count("batch", batch, most=1 << 16), *_span("sequence", sequence, most=1 << 20)]
-    if 4 * batch * sequence[1] * max(sequence[1] * (hidden // 64 + 1), 1 << 18) > MAX_SIZE:
+    counts = {"layers": layers, "hidden": hidden, "batch": batch}
+    layers, hidden, batch = (whole_number(n, name, 1, 1 << 16) for name, n in counts.items())
+    shortest, longest = _span("sequence", sequence, most=1 << 20)
+    shape = [layers, hidden, batch, shortest, longest]
+    if 4 * batch * longest * max(longest * (hidden // 64 + 1), 1 << 18) > MAX_SIZE:
         raise ArgumentError("a tensor of this model would be larger than the limit of 1 PiB")
     return _Workload("training", events, seed, partial(generators.training, shape))
 
@@ -77,8 +79,9 @@ def serving(
 ) -> Stream:
     """An LLM that serves `requests` at once. Each token copies each layer's KV cache to a larger
     block, and a finished request makes way for a new one."""
-    shape = [_count(*item, most=1 << 12) for item in (("requests", requests), ("layers", layers))]
-    shape += [_count("token_bytes", parse_size(token_bytes, "token_bytes"), most=64 * MiB)]
+    counts = {"requests": requests, "layers": layers}
+    shape = [whole_number(count, name, 1, 1 << 12) for name, count in counts.items()]
+    shape += [whole_number(parse_size(token_bytes, "token_bytes"), "token_bytes", 1, 64 * MiB)]
     shape += [*_span("prompt", prompt, most=1 << 20), *_span("output", output, most=1 << 20)]
     return _Workload("serving", events, seed, partial(generators.serving, shape))
 
@@ -99,7 +102,7 @@ def synthetic(
 
 
 def _churn(name: str, events: int, seed: int, live: int, sizes: Distribution) -> Stream:
-    live = _count("live", live, most=_MAX_LIVE)
+    live = whole_number(live, "live", 1, _MAX_LIVE)
     return _Workload(name, events, seed, partial(generators.churn, live, _Draw("size", sizes)))
 
 
@@ -112,21 +115,11 @@ def _draw_log_uniform(least: int, most: int, rng: np.random.Generator, count: in
     return np.exp(rng.uniform(np.log(least), np.log(most), count)).clip(least, most)
 
 
-def _count(name: str, value: Any, least: int = 1, most: int = 1 << 62) -> int:
-    try:
-        number = int(value) if isinstance(value, float) and value.is_integer() else value
-        if least <= operator.index(number) <= most:
-            return int(number)
-    except TypeError:
-        pass
-    raise ArgumentError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-
-
 def _span(name: str, pair: Any, most: int) -> tuple[int, int]:
     if np.shape(pair) != (2,):
         raise ArgumentError(f"{name} must be a pair (least, most), not {pair!r}")
-    least = _count(f"the least of {name}", pair[0], most=most)
-    return least, _count(f"the most of {name}", pair[1], least, most)
+    least = whole_number(pair[0], f"the least of {name}", 1, most)
+    return least, whole_number(pair[1], f"the most of {name}", least, most)
 
 
 class _Draw:
@@ -155,7 +148,7 @@ class _Draw:
         if values.shape != (count,):
             raise ArgumentError(f"the distribution of {self._name} must give {count} numbers")
         if self._name == "lifetime":
-            values = np.minimum(values, MAX_SIZE)  # as good as for ever
+            values = np.minimum(values, MAX_SIZE)  # longer than any trace
         bad = ~((values >= 0) & (values <= MAX_SIZE))
         if bad.any():
             raise ArgumentError(f"{self._name} must be from 0 to 2**50, not {values[bad][0]}")
@@ -166,8 +159,8 @@ class _Workload(Stream):
     def __init__(
         self, name: str, events: int, seed: int, generate: Callable[..., Iterator[Any]]
     ) -> None:
-        super().__init__(generate, _count("events", events, least=0))
-        self._generate, self._seed = generate, _count("seed", seed, least=0, most=1 << 128)
+        super().__init__(generate, whole_number(events, "events"))
+        self._generate, self._seed = generate, whole_number(seed, "seed", most=1 << 128)
         self.origin = Origin(source=f"the {name} workload")
 
     def __iter__(self) -> Iterator[Chunk]:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jitalloc as ja
-from jitalloc.formats.bfc.bfc_dump import UNLISTED
+from jitalloc.formats.bfc.dump import UNLISTED
 from jitalloc.traces.trace import STRAY_FREES
 from jitalloc.units import MiB
 from tests.formats.common import DATA, changes, read, refusal

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jitalloc.errors import TraceError
-from jitalloc.files.json_file import MENDED
+from jitalloc.files.json_file import INVALID_JSON
 from jitalloc.formats import read_trace
 from jitalloc.formats.profiler import events, pairing
 from jitalloc.formats.profiler.operators import MAX_DEPTH
@@ -151,10 +151,10 @@ def test_other_ways_of_saving_read_the_same(data):
     assert contents(read_bytes(data)) == contents(read_bytes(json.dumps(SAMPLE).encode()))
 
 
-def test_names_and_numbers_that_json_forbids_are_mended_and_counted():
+def test_names_and_numbers_that_json_forbids_are_replaced_and_counted():
     data = json.dumps(SAMPLE).encode().replace(b'add"', b'a\xffd\x01", "GB/s": inf')
     trace = read_bytes(data)
-    assert (names(trace, 1), trace.origin.repairs) == (["aten::a\ufffdd "], {MENDED: 3})
+    assert (names(trace, 1), trace.origin.repairs) == (["aten::a\ufffdd "], {INVALID_JSON: 3})
 
 
 @pytest.mark.parametrize(

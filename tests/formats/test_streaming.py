@@ -91,3 +91,11 @@ def test_a_path_that_cannot_be_written_is_refused(tmp_path, name, error):
     with pytest.raises(error, match="cannot write"):
         everything().write(tmp_path / name)
     assert os.listdir(tmp_path) == ["folder.csv"]
+
+
+@pytest.mark.parametrize("chunks", [[], [{"op": ["alloc"], "id": [1], "size": [10]}]])
+def test_a_stream_is_written_with_only_the_columns_that_it_has(tmp_path, chunks):
+    ja.Stream(iter(chunks)).write(tmp_path / "run.csv")
+    lines = (tmp_path / "run.csv").read_text().splitlines()
+    assert lines == ["op,id,size,stream", *["alloc,1,10,0"] * len(chunks)]
+    assert os.listdir(tmp_path) == ["run.csv"]

@@ -60,7 +60,7 @@ def _covering(spans: list[Event], times: np.ndarray) -> list[tuple[float, float,
 
 
 def _frame(label: object) -> Frame:
-    """An operator has no file. Step numbers, durations and addresses would part equal stacks."""
+    """An operator has no file. Step numbers, durations and addresses vary, so they are removed."""
     name = _VARYING.sub("", str(label))
     if call := _PYTHON_CALL.fullmatch(name):
         return Frame(call[1], int(call[2]), call[3])

@@ -13,10 +13,10 @@ from jitalloc.formats.snapshot.lifetimes import (
 from jitalloc.formats.snapshot.releases import program_releases
 from jitalloc.formats.snapshot.segments import (
     Rewound,
-    count_homeless,
-    holder,
+    count_outside_segments,
     pools_of_entries,
     rewind_segments,
+    segment_of,
 )
 from jitalloc.formats.snapshot.settings import Settings, read_settings
 from jitalloc.formats.snapshot.tables import (
@@ -81,11 +81,11 @@ class _Events:
         entries, segments = snapshot.entries, snapshot.segments
         self._snapshot, self._rewound, self._releases = snapshot, rewound, releases
         pool = pools_of_entries(snapshot, rewound)
-        block = np.arange(len(lives.born))
-        known_by = np.where(lives.born == UNKNOWN, lives.freed, lives.born)
+        block = np.arange(len(lives.allocated))
+        known_by = np.where(lives.allocated == UNKNOWN, lives.freed, lives.allocated)
         segment = _at(snapshot.blocks.segment, lives.final, UNKNOWN)
         stream = _at(entries.stream, known_by, _at(segments["stream"], segment, 0))
-        home_pool = _at(rewound.start["pool"], holder(rewound.start, lives.address), 0)
+        home_pool = _at(rewound.start["pool"], segment_of(rewound.start, lives.address), 0)
         freed = block[lives.freed != UNKNOWN]
         ooms = np.flatnonzero(entries.action == OOM)
         released = [
@@ -95,7 +95,7 @@ class _Events:
         ]
         release_entry, release_pool = np.array(released, np.int64).reshape(-1, 2).T
 
-        # A free that was not recorded stands at the allocation that reveals it, and must lead.
+        # Frees come first: an unrecorded one shares the entry of the allocation that reveals it.
         parts: list[dict[str, Any]] = [
             {"entry": lives.freed[freed], "op": OP_FREE, "id": freed, "stream": stream[freed]},
             {"entry": release_entry, "op": OP_RELEASE, "pool": release_pool},
@@ -109,12 +109,12 @@ class _Events:
                 "stack": self._stacks_of(ooms),
             },
             {
-                "entry": np.where(lives.born == UNKNOWN, _BEFORE, lives.born),
+                "entry": np.where(lives.allocated == UNKNOWN, _BEFORE, lives.allocated),
                 "op": OP_ALLOC,
                 "id": block,
                 "size": lives.requested,
                 "stream": stream,
-                "pool": _at(pool, lives.born, home_pool),
+                "pool": _at(pool, lives.allocated, home_pool),
                 "stack": self._stacks_of_blocks(lives),
                 "address": lives.address,
             },
@@ -145,11 +145,11 @@ class _Events:
         )
 
     def _stacks_of_blocks(self, lives: Lifetimes) -> np.ndarray:
-        snapshot, stack = self._snapshot, np.zeros(len(lives.born), np.int64)
-        new = np.flatnonzero(lives.born != UNKNOWN)
-        new = new[np.argsort(lives.born[new])]  # in the order in which they lie in memory
-        stack[new] = self._stacks_of(lives.born[new])
-        old = lives.born == UNKNOWN
+        snapshot, stack = self._snapshot, np.zeros(len(lives.allocated), np.int64)
+        new = np.flatnonzero(lives.allocated != UNKNOWN)
+        new = new[np.argsort(lives.allocated[new])]  # in the order in which they lie in memory
+        stack[new] = self._stacks_of(lives.allocated[new])
+        old = lives.allocated == UNKNOWN
         kept = np.flatnonzero(old & (lives.final != UNKNOWN))
         stack[kept] = [snapshot.stacks.number(snapshot.blocks.frames[i]) for i in lives.final[kept]]
 
@@ -163,15 +163,19 @@ class _Events:
         return stack
 
     def _delays(self, lives: Lifetimes) -> np.ndarray:
-        """For each block whose free was delayed, the number of events before the program let go."""
+        """For each block whose free was delayed, the number of events before it was requested."""
         snapshot = self._snapshot
-        old, unasked = lives.born == UNKNOWN, lives.let_go == UNKNOWN
+        old, unrequested = lives.allocated == UNKNOWN, lives.free_requested == UNKNOWN
         pending = _at(snapshot.blocks.pending, lives.final, False).astype(bool)
         asks = FREE_REQUESTED in snapshot.entries.action  # skip_actions can leave them all out
-        from_start = old & unasked & (pending | (lives.freed == 0) | (asks & (lives.freed > 0)))
-        let_go = self.before(np.where(from_start, 0, lives.let_go))
-        delayed = ~unasked & ((lives.freed == UNKNOWN) | (self.before(lives.freed) > let_go))
-        return np.select([from_start | delayed, pending], [let_go, len(self._entry)], UNKNOWN)
+        from_start = old & unrequested & (pending | (lives.freed == 0) | (asks & (lives.freed > 0)))
+        free_requested = self.before(np.where(from_start, 0, lives.free_requested))
+        delayed = ~unrequested & (
+            (lives.freed == UNKNOWN) | (self.before(lives.freed) > free_requested)
+        )
+        return np.select(
+            [from_start | delayed, pending], [free_requested, len(self._entry)], UNKNOWN
+        )
 
     def system_calls(self) -> np.ndarray:
         """Each call belongs to its release, or else to the allocation that follows it."""
@@ -190,7 +194,7 @@ def _recording(
     snapshot: Snapshot, settings: Settings, rewound: Rewound, lives: Lifetimes, events: _Events
 ) -> Recording:
     entries = snapshot.entries
-    old = Lifetimes(*(column[lives.born == UNKNOWN] for column in lives))
+    old = Lifetimes(*(column[lives.allocated == UNKNOWN] for column in lives))
     start_blocks, misplaced = start_block_sizes(snapshot, old, rewound.start, settings)
     calls = events.system_calls()
 
@@ -216,7 +220,7 @@ def _recording(
     lacks = {
         "some entries of blocks (was recording paused, or skip_actions set?)": snapshot.repairs,
         "some entries of segments (was recording paused, or skip_actions set?)": (
-            rewound.misfits or count_homeless(snapshot, rewound)
+            rewound.contradictions or count_outside_segments(snapshot, rewound)
         ),
         "a starting state whose blocks fit into its segments": misplaced,
         "the allocation that its last segment was for": len(calls) < len(rewound.calls),

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.formats.snapshot.segments import holder
-from jitalloc.formats.snapshot.settings import SMALL_REQUEST, Settings
+from jitalloc.formats.snapshot.segments import segment_of
+from jitalloc.formats.snapshot.settings import Settings
 from jitalloc.formats.snapshot.tables import (
     ALLOC,
     FREE,
@@ -17,6 +17,8 @@ from jitalloc.formats.snapshot.tables import (
     OTHER,
     Snapshot,
 )
+from jitalloc.policies.torch_caching.pools import SMALL_SIZE
+from jitalloc.policies.torch_caching.rounding import least_blocks
 from jitalloc.traces.origin import UNKNOWN
 
 _SURVIVES = OTHER + 1
@@ -33,8 +35,8 @@ class Lifetimes(NamedTuple):
 
     address: np.ndarray
     requested: np.ndarray
-    born: np.ndarray
-    let_go: np.ndarray
+    allocated: np.ndarray
+    free_requested: np.ndarray
     freed: np.ndarray
     """The entry that frees it, or the allocation that shows that it must have been freed."""
     final: np.ndarray
@@ -42,7 +44,7 @@ class Lifetimes(NamedTuple):
 
 
 def find_lifetimes(snapshot: Snapshot) -> Lifetimes:
-    """Every block's life. What a gap in the recording leaves unpaired goes to `repairs`."""
+    """The entries of each block. Those that a gap leaves unpaired are counted in `repairs`."""
     entries, blocks = snapshot.entries, snapshot.blocks
     own = np.flatnonzero(np.isin(entries.action, (ALLOC, FREE_REQUESTED, FREE)))
     address = np.concatenate([entries.address[own], blocks.address])
@@ -64,12 +66,12 @@ def find_lifetimes(snapshot: Snapshot) -> Lifetimes:
         found[block[rows]] = index[rows]
         return found
 
-    born, let_go, freed, final = map(column, (ALLOC, FREE_REQUESTED, FREE, _SURVIVES))
-    seen = (born != UNKNOWN) | first_here[heads]
+    allocated, free_requested, freed, final = map(column, (ALLOC, FREE_REQUESTED, FREE, _SURVIVES))
+    seen = (allocated != UNKNOWN) | first_here[heads]
     unended = seen & (freed == UNKNOWN) & (final == UNKNOWN)
-    uncompleted = unended & (let_go != UNKNOWN)
+    uncompleted = unended & (free_requested != UNKNOWN)
     overwritten = unended & ~uncompleted & ~np.roll(first_here[heads], -1)
-    freed = np.select([uncompleted, overwritten], [let_go, np.roll(born, -1)], freed)
+    freed = np.select([uncompleted, overwritten], [free_requested, np.roll(allocated, -1)], freed)
     vanished = unended & (freed == UNKNOWN) & snapshot.has_layout
     # The final state of the oldest versions has only rounded sizes to offer.
     resized = (size != size[heads][block]) & (action != _SURVIVES)
@@ -82,7 +84,7 @@ def find_lifetimes(snapshot: Snapshot) -> Lifetimes:
     ):
         if where.any():
             snapshot.repairs[what] += int(where.sum())
-    columns = (address[heads], size[heads], born, let_go, freed, final)
+    columns = (address[heads], size[heads], allocated, free_requested, freed, final)
     return Lifetimes(*(values[seen] for values in columns))
 
 
@@ -91,15 +93,15 @@ def start_block_sizes(
 ) -> tuple[np.ndarray, int]:
     """The size of each block of the starting state, and how many do not fit into its segments.
 
-    A block that the recording frees has only its request on record. It is that, rounded, and any
-    remainder that the allocator would not have split off.
+    For a block that the recording frees, only the request is recorded. Its size is the rounded
+    request plus any remainder that the allocator would not have split off.
     """
     survives = old.final != UNKNOWN
-    size = settings.rounded(old.requested)
+    size = least_blocks(old.requested, settings.divisions)
     size[survives] = snapshot.blocks.size[old.final[survives]]
     if not len(segments) or not len(size):
         return size, len(size)
-    row = holder(segments, old.address)
+    row = segment_of(segments, old.address)
     home = segments[row]
     limit = home["address"] + home["size"]
     limit[:-1] = np.minimum(limit[:-1], old.address[1:])
@@ -107,25 +109,25 @@ def start_block_sizes(
     misplaced = (row == UNKNOWN) | (gap < 0)
 
     guessed = ~survives & ~misplaced & ~home["small"] & ~home["expandable"]
-    unsplit = guessed & ((gap <= SMALL_REQUEST) | (size >= min(settings.max_split, 2**62)))
+    unsplit = guessed & ((gap <= SMALL_SIZE) | (size >= min(settings.max_split, 2**62)))
     hidden = np.flatnonzero(guessed & ~unsplit)
     size[unsplit] += gap[unsplit]
-    size[hidden] += _hidden_slack(snapshot, old.address[hidden] + size[hidden], old.freed[hidden])
+    size[hidden] += _remainders(snapshot, old.address[hidden] + size[hidden], old.freed[hidden])
     return size, int(misplaced.sum())
 
 
-def _hidden_slack(snapshot: Snapshot, ends: np.ndarray, freed: np.ndarray) -> np.ndarray:
-    """The slack of blocks with a free neighbour, whose front the first allocation there shows."""
-    slack = np.zeros(len(ends), np.int64)
+def _remainders(snapshot: Snapshot, ends: np.ndarray, freed: np.ndarray) -> np.ndarray:
+    """The unsplit remainder of blocks that end at free memory: the gap to the next allocation."""
+    remainders = np.zeros(len(ends), np.int64)
     if not len(ends):
-        return slack
+        return remainders
     allocs = np.flatnonzero(snapshot.entries.action == ALLOC)
     address, first = np.unique(snapshot.entries.address[allocs], return_index=True)
     when = allocs[first]
     lows = np.searchsorted(address, ends)
-    highs = np.searchsorted(address, ends + SMALL_REQUEST, side="right")
+    highs = np.searchsorted(address, ends + SMALL_SIZE, side="right")
     for block in np.flatnonzero(lows < highs).tolist():
         earliest = lows[block] + when[lows[block] : highs[block]].argmin()
         if when[earliest] < freed[block]:
-            slack[block] = address[earliest] - ends[block]
-    return slack
+            remainders[block] = address[earliest] - ends[block]
+    return remainders

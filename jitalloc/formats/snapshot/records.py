@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitalloc.errors import TraceError
+from jitalloc.traces.columns import as_int64
 from jitalloc.units import MAX_SIZE, format_size
 
 MAX_ADDRESS = 2**62
@@ -24,7 +25,7 @@ class Records:
         return len(self.rows)
 
     def some(self, rows: np.ndarray) -> "Records":
-        """Those rows, which errors still name by their first place."""
+        """The chosen rows. Errors still name each by its place in the whole list."""
         return Records([self.rows[row] for row in rows.tolist()], lambda i: self.place(rows[i]))
 
     def error(self, row: int, problem: str) -> TraceError:
@@ -47,12 +48,12 @@ class Records:
         try:
             return np.frombuffer(array("q", values), np.int64)
         except (TypeError, OverflowError):
-            wholes = [_whole(default if value is None else value) for value in values]
-        if None in wholes:
-            row = wholes.index(None)
+            numbers = [as_int64(default if value is None else value) for value in values]
+        if None in numbers:
+            row = numbers.index(None)
             problem = "is missing" if values[row] is None else "is not a whole number of 64 bits"
             raise self.error(row, f"{key} {problem}")
-        return np.array(wholes, np.uint64).view(np.int64)
+        return np.array(numbers, np.int64)
 
     def sizes(self, key: str, default: int | None = None) -> np.ndarray:
         sizes = self.integers(key, default)
@@ -62,7 +63,9 @@ class Records:
 
     def addresses(self, key: str, default: int | None = None) -> np.ndarray:
         addresses = self.integers(key, default)
-        self.refuse((addresses < -MAX_ADDRESS) | (addresses > MAX_ADDRESS), f"{key} is no address")
+        self.refuse(
+            (addresses < -MAX_ADDRESS) | (addresses > MAX_ADDRESS), f"{key} is not a valid address"
+        )
         return addresses
 
     def codes(self, key: str, known: dict[str, int], other: int) -> np.ndarray:
@@ -71,10 +74,3 @@ class Records:
         if set(map(type, values)) - {str}:
             self.refuse([not isinstance(value, str) for value in values], f"{key} is not text")
         return np.frombuffer(bytearray(map(known.get, values, repeat(other))), np.uint8)
-
-
-def _whole(value: Any) -> int | None:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    fits = isinstance(value, int | np.integer) and -(2**63) <= value < 2**64
-    return int(value) % 2**64 if fits else None

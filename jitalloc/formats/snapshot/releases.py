@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitalloc.formats.snapshot.segments import Rewound
-from jitalloc.formats.snapshot.settings import SMALL_SEGMENT, Settings
+from jitalloc.formats.snapshot.settings import Settings
 from jitalloc.formats.snapshot.tables import (
     ALLOC,
     FREE,
@@ -18,9 +18,12 @@ from jitalloc.formats.snapshot.tables import (
     UNMAP,
     Snapshot,
 )
+from jitalloc.policies.torch_caching.pools import SMALL_SEGMENT
 
 
-class _Run(NamedTuple):
+class _Release(NamedTuple):
+    """A run of consecutive entries that give memory back."""
+
     calls: slice
     """Its rows in the rewound calls."""
     stack: int
@@ -32,12 +35,12 @@ class _Run(NamedTuple):
 
 def program_releases(snapshot: Snapshot, rewound: Rewound, settings: Settings) -> list[slice]:
     """The rows of the rewound calls that each `empty_cache()` accounts for."""
-    judge = _Judge(snapshot, rewound, settings)
-    runs = judge.runs()
-    verdicts = [judge.is_programs(run) for run in runs]
+    classifier = _Classifier(snapshot, rewound, settings)
+    runs = classifier.runs()
+    verdicts = [classifier.is_empty_cache(run) for run in runs]
     # With no other evidence, a run is the program's if one before the same request surely was.
     size = snapshot.entries.size
-    habits = {
+    known_sizes = {
         size[run.cause]
         for run, verdict in zip(runs, verdicts, strict=True)
         if verdict and run.cause is not None
@@ -45,26 +48,28 @@ def program_releases(snapshot: Snapshot, rewound: Rewound, settings: Settings) -
     return [
         run.calls
         for run, verdict in zip(runs, verdicts, strict=True)
-        if verdict or (verdict is None and size[run.cause] in habits)
+        if verdict or (verdict is None and size[run.cause] in known_sizes)
     ]
 
 
-class _Judge:
+class _Classifier:
     def __init__(self, snapshot: Snapshot, rewound: Rewound, settings: Settings) -> None:
         self._entries, self._stacks = snapshot.entries, snapshot.stacks
         self._rewound, self._settings = rewound, settings
-        self._names_it: dict[int, bool] = {}
+        self._has_empty_cache: dict[int, bool] = {}
 
     def _stack(self, entry: int) -> int:
         return self._stacks.number(self._entries.frames(entry))
 
     def _in_empty_cache(self, stack: int) -> bool:
-        if stack not in self._names_it:
+        if stack not in self._has_empty_cache:
             names = (frame.name for frame in self._stacks.stacks[stack])
-            self._names_it[stack] = any(n == "empty_cache" or "emptyCache" in n for n in names)
-        return self._names_it[stack]
+            self._has_empty_cache[stack] = any(
+                n == "empty_cache" or "emptyCache" in n for n in names
+            )
+        return self._has_empty_cache[stack]
 
-    def runs(self) -> list[_Run]:
+    def runs(self) -> list[_Release]:
         action, calls = self._entries.action, self._rewound.calls
         rows = np.flatnonzero(action[calls] >= SEGMENT_FREE)
         if not len(rows):
@@ -80,16 +85,18 @@ class _Judge:
         got = np.append(0, np.cumsum(np.maximum(self._rewound.change, 0)))
         obtained = got[np.searchsorted(calls, following)] - got[rows[lasts]]
         kind = np.append(action, FREE)[following]
-        needy = (kind == OOM) | ((kind == ALLOC) & (obtained > 0))
+        needs_memory = (kind == OOM) | ((kind == ALLOC) & (obtained > 0))
         return [
-            _Run(slice(rows[first], rows[last] + 1), stacks[first], entry if needs else None, size)
+            _Release(
+                slice(rows[first], rows[last] + 1), stacks[first], entry if needs else None, size
+            )
             for first, last, entry, needs, size in zip(
-                firsts, lasts, following.tolist(), needy, obtained.tolist(), strict=True
+                firsts, lasts, following.tolist(), needs_memory, obtained.tolist(), strict=True
             )
         ]
 
-    def is_programs(self, run: _Run) -> bool | None:
-        """None where the run itself holds no evidence."""
+    def is_empty_cache(self, run: _Release) -> bool | None:
+        """Whether the program asked for this release; None if its own entries do not show."""
         if run.cause is None or self._in_empty_cache(run.stack):
             return True
         if self._entries.action[run.cause] == OOM:
@@ -100,7 +107,7 @@ class _Judge:
         ordinary = self._entries.action[self._rewound.calls[run.calls.start]] == SEGMENT_FREE
         collects = "garbage_collection_threshold" in self._settings.changed
         if ordinary and collects and given.min() > SMALL_SEGMENT and same_call is not False:
-            return False  # a collection needs no refusal
+            return False  # garbage collection happens even when the system has memory
         if ordinary and int(given.min()) >= self._settings.max_split and same_call:
             return False  # giving back oversize blocks alone is not what empty_cache() does
         needed = max(run.obtained, int(self._entries.size[run.cause]))

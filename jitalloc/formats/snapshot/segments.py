@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitalloc.errors import TraceError
-from jitalloc.formats.snapshot.settings import SMALL_REQUEST, SMALL_SEGMENT, Settings
+from jitalloc.formats.snapshot.settings import Settings
 from jitalloc.formats.snapshot.tables import (
     ALLOC,
     MAP,
@@ -15,12 +15,13 @@ from jitalloc.formats.snapshot.tables import (
     UNMAP,
     Snapshot,
 )
+from jitalloc.policies.torch_caching.pools import SMALL_SEGMENT, SMALL_SIZE
 from jitalloc.traces.origin import SEGMENT, UNKNOWN
 from jitalloc.units import MAX_SIZE, format_size
 
 
 class Span(NamedTuple):
-    """A segment or a mapped stretch, as in `SEGMENT`. `small` is None until something tells."""
+    """A segment or a mapped stretch, as in `SEGMENT`. `small` is None while it is unknown."""
 
     address: int
     size: int
@@ -38,12 +39,12 @@ class Rewound(NamedTuple):
     start: np.ndarray
     """The segments before the first entry."""
     calls: np.ndarray
-    """The entries that got or gave back memory. The next three columns run beside it."""
+    """The entries that got or gave back memory. The next three arrays have a value for each."""
     change: np.ndarray
     reserved_before: np.ndarray
     pool: np.ndarray
     peak_reserved: int
-    misfits: int
+    contradictions: int
     """How many of those entries contradict the later ones."""
 
 
@@ -104,7 +105,7 @@ def rewind_segments(snapshot: Snapshot, settings: Settings) -> Rewound:
     entries = snapshot.entries
     calls = np.flatnonzero((entries.action >= SEGMENT_ALLOC) & (entries.action <= UNMAP))
     spans = _Spans(snapshot.segments)
-    peak, misfits = spans.reserved, 0
+    peak, contradictions = spans.reserved, 0
     before, pools = [], []
     columns = (entries.action, entries.address, entries.size, entries.stream, entries.pool)
     backwards = (column[calls[::-1]].tolist() for column in columns)
@@ -113,32 +114,32 @@ def rewind_segments(snapshot: Snapshot, settings: Settings) -> Rewound:
         small = None if pages else size == SMALL_SEGMENT
         span = Span(address, size, stream, max(pool, 0), small, pages)
         held = spans.add(span) if action >= SEGMENT_FREE else spans.remove(span)
-        misfits += held is None
+        contradictions += held is None
         peak = max(peak, spans.reserved)
         before.append(spans.reserved)
         pools.append((held or span).pool)
     if peak > MAX_SIZE:
-        raise TraceError(f"{snapshot.source}: its segments pass {format_size(MAX_SIZE)} in all")
+        raise TraceError(f"{snapshot.source}: its segments total more than {format_size(MAX_SIZE)}")
 
     start = np.array([(*span[:4], bool(span.small), span[5]) for span in spans.spans], SEGMENT)
-    untold = np.array([span.small is None for span in spans.spans], bool)
-    if untold.any():
-        start["small"] |= untold & _seem_small(start, snapshot, settings)
+    unknown = np.array([span.small is None for span in spans.spans], bool)
+    if unknown.any():
+        start["small"] |= unknown & _seem_small(start, snapshot, settings)
     change = entries.size[calls] * np.where(entries.action[calls] >= SEGMENT_FREE, -1, 1)
     reserved_before, pool = (np.array(column[::-1], np.int64) for column in (before, pools))
-    return Rewound(start, calls, change, reserved_before, pool, peak, misfits)
+    return Rewound(start, calls, change, reserved_before, pool, peak, contradictions)
 
 
 def _seem_small(stretches: np.ndarray, snapshot: Snapshot, settings: Settings) -> np.ndarray:
-    """The pool of a stretch that was wholly unmapped shows in its length or in its blocks."""
+    """Whether each fully unmapped stretch was in the small pool, going by its size and blocks."""
     entries = snapshot.entries
     small = stretches["size"] % settings.large_segment != 0
-    held = holder(stretches, entries.address[entries.size <= SMALL_REQUEST])
+    held = segment_of(stretches, entries.address[entries.size <= SMALL_SIZE])
     small[held[held != UNKNOWN]] = True
     return small
 
 
-def holder(segments: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+def segment_of(segments: np.ndarray, addresses: np.ndarray) -> np.ndarray:
     """The row of the segment that holds each address, or `UNKNOWN`."""
     if not len(segments):
         return np.full(len(addresses), UNKNOWN)
@@ -153,16 +154,16 @@ def pools_of_entries(snapshot: Snapshot, rewound: Rewound) -> np.ndarray:
     if not len(private):
         return np.maximum(entries.pool, 0)
     # An address may have belonged to another segment before this one was made.
-    born = np.zeros(len(private), np.int64)
+    made_at = np.zeros(len(private), np.int64)
     made = rewound.calls[entries.action[rewound.calls] == SEGMENT_ALLOC]
-    row = holder(private, entries.address[made])
-    np.maximum.at(born, row[row != UNKNOWN], made[row != UNKNOWN])
-    row = holder(private, entries.address)
-    inside = (row != UNKNOWN) & (np.arange(len(row)) >= born[row])
+    row = segment_of(private, entries.address[made])
+    np.maximum.at(made_at, row[row != UNKNOWN], made[row != UNKNOWN])
+    row = segment_of(private, entries.address)
+    inside = (row != UNKNOWN) & (np.arange(len(row)) >= made_at[row])
     return np.where(entries.pool == UNKNOWN, private["pool"][row] * inside, entries.pool)
 
 
-def count_homeless(snapshot: Snapshot, rewound: Rewound) -> int:
+def count_outside_segments(snapshot: Snapshot, rewound: Rewound) -> int:
     """How many allocations lie in no segment that the file ever mentions."""
     entries = snapshot.entries
     begins = np.concatenate([snapshot.segments["address"], entries.address[rewound.calls]])

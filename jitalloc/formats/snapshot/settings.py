@@ -1,28 +1,22 @@
-"""The allocator's settings as a snapshot records them, and the rounding that follows from them."""
+"""The allocator's settings as a snapshot records them."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jitalloc.errors import TraceError
+from jitalloc.policies.torch_caching.rounding import DIVISION_SLOTS
 from jitalloc.units import MAX_SIZE, MiB
 
-SMALL_REQUEST = MiB
-"""The most that the small pool serves, and the largest remainder that the large one leaves on."""
-SMALL_SEGMENT = 2 * MiB
-_ALIGNMENT = 512
 _LARGE_SEGMENT_MB = 20
-_SLOTS = 16
 
 
 @dataclass(frozen=True)
 class Settings:
     changed: dict[str, Any]
     """Those that differ from the defaults, under the names of `PYTORCH_CUDA_ALLOC_CONF`."""
-    divisions: tuple[int, ...] = (0,) * _SLOTS
+    divisions: tuple[int, ...] = (0,) * DIVISION_SLOTS
 
     @property
     def max_split(self) -> int:
@@ -31,14 +25,6 @@ class Settings:
     @property
     def large_segment(self) -> int:
         return self.changed.get("large_segment_size_mb", _LARGE_SEGMENT_MB) * MiB
-
-    def rounded(self, request: np.ndarray) -> np.ndarray:
-        """The least block that each request can get."""
-        power = np.frexp(np.maximum(request, 1))[1].astype(np.int64) - 1
-        count = np.array(self.divisions)[np.clip(power - 20, 0, _SLOTS - 1)]
-        divided = (count > 1) & (request > _ALIGNMENT * count)
-        step = np.where(divided, (1 << power) // np.maximum(count, 1), _ALIGNMENT)
-        return np.maximum(-(-request // step) * step, _ALIGNMENT)
 
 
 def read_settings(recorded: Any, source: str) -> Settings:
@@ -64,14 +50,16 @@ def read_settings(recorded: Any, source: str) -> Settings:
     if number(recorded, "expandable_segments", 1):
         changed["expandable_segments"] = True
     table = recorded.get("roundup_power2_divisions") or {}
-    divisions = tuple(max(int(number(table, str(1 << slot), 2**31)), 0) for slot in range(_SLOTS))
+    divisions = tuple(
+        max(int(number(table, str(1 << slot), 2**31)), 0) for slot in range(DIVISION_SLOTS)
+    )
     if any(divisions):
-        changed["roundup_power2_divisions"] = _spelled(divisions)
+        changed["roundup_power2_divisions"] = _divisions_setting(divisions)
     return Settings(changed, divisions)
 
 
 def _from_conf(conf: Any) -> dict[str, Any]:
-    """The settings that only the string records."""
+    """The settings that a snapshot has only in its copy of `PYTORCH_CUDA_ALLOC_CONF`."""
     pattern = r"(?:^|,)(\w+):(\d{1,9}(?:\.\d{0,30})?|\.\d{1,30}|True)(?=,|$)"
     given = dict(re.findall(pattern, conf.replace(" ", ""))) if isinstance(conf, str) else {}
     changed: dict[str, Any] = {}
@@ -87,8 +75,8 @@ def _from_conf(conf: Any) -> dict[str, Any]:
     return changed
 
 
-def _spelled(divisions: tuple[int, ...]) -> int | str:
-    """One count for all slots, or a list that names each up to where the rest are alike."""
+def _divisions_setting(divisions: tuple[int, ...]) -> int | str:
+    """The value as PyTorch takes it: one count such as 4, or a list such as `[1:8,2:8,>:4]`."""
     last = divisions[-1]
     differing = [slot for slot, count in enumerate(divisions) if count != last]
     if not differing:

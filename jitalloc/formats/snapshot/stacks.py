@@ -13,7 +13,7 @@ from jitalloc.traces.origin import Frame, Stack
 _FIELDS = itemgetter(*Frame._fields)
 _PLAIN = {str, int, type(None)}
 _DEEP, _WIDE = 1024, 16
-"""Stacks with more frames, or frames with more keys, are not worth a guess."""
+"""Stacks with more frames, or frames with more keys, are never predicted."""
 _NO_GUESS = (None, 0)
 _NO_FRAME = {"filename": "??", "line": 0, "name": "??"}
 

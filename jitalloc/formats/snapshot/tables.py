@@ -88,7 +88,7 @@ class Snapshot:
 
 
 def tabulate(data: Any, source: str, wanted: int | str | None) -> Snapshot:
-    """The columns of the wanted device, or of the one that matters most."""
+    """The columns of the wanted device, or of the one that `choose_device` picks."""
     if isinstance(data, list | tuple):
         data = {"segments": data}
     if not isinstance(data, Mapping) or not ("segments" in data or "device_traces" in data):

@@ -12,8 +12,9 @@ from typing import IO, Any
 import numpy as np
 
 from jitalloc.files.source import Source
-from jitalloc.formats.streaming import Batch, read_batches
+from jitalloc.formats.protocol import Batch, Columns
 from jitalloc.formats.tables import delimited
+from jitalloc.formats.tables.batches import read_batches
 from jitalloc.formats.tables.delimited import Header
 from jitalloc.formats.tables.numbers import plain_numbers
 from jitalloc.traces.column_names import EVENT, REPLAYED
@@ -24,25 +25,20 @@ from jitalloc.units import KiB
 
 ARROW_FROM = 512 * KiB
 MOST_THREADS = 16
-ALWAYS_WRITTEN, WRITTEN = (*EVENT, "stream"), REPLAYED
+COLUMNS = REPLAYED
+ALWAYS_WRITTEN = (*EVENT, "stream")
 
 
-def _header(source: Source, lacking: int = 0) -> Header | None:
+def find_header(source: Source, lacking: int = 0) -> Header | None:
     return delimited.find_header(source, EVENT, REPLAYED[len(EVENT) :], lacking)
 
 
 def matches(source: Source) -> bool:
-    return _header(source) is not None
+    return find_header(source) is not None
 
 
-def explain_mismatch(source: Source) -> None:
-    """Raise the error for a file that is nearly a CSV trace, if this is one."""
-    if header := _header(source, lacking=1):
-        delimited.check_header(source, header, EVENT)
-    _refuse_events(source, source.head_text.split("\n")[:20])
-
-
-def _refuse_events(source: Source, lines: list[str]) -> None:
+def refuse_events(source: Source, lines: list[str]) -> None:
+    """Raise `TraceError` if an event is among these first lines, which have no header above."""
     for number, line in enumerate(lines, 1):
         for _, cells in delimited.splits(line):
             if len(cells) > 2 and op_code(cells[0]) != NO_OP and cells[2].strip().isdigit():
@@ -55,11 +51,11 @@ def _places(source: Source, lines: Sequence[int]) -> Places:
 
 def batches(source: Source) -> Iterator[Batch]:
     """The rows, some MiB of text at a time."""
-    header = _header(source)
+    header = find_header(source)
     if header is None:
         raise source.error("there is no header, such as op,id,size")
     delimited.check_header(source, header, EVENT)
-    _refuse_events(source, source.head_text.split("\n", header.line)[: header.line - 1])
+    refuse_events(source, source.head_text.split("\n", header.line)[: header.line - 1])
     line = header.line + 1
     for block, columns in _parsed_ahead(delimited.body(source, header), header):
         lines: Sequence[int]
@@ -162,9 +158,7 @@ def read(source: Source, device: int | str | None = None) -> Trace:
     return read_batches(source, batches, _origin(source))
 
 
-def write(
-    file: IO[bytes], parts: Iterable[Mapping[str, np.ndarray]], names: Sequence[str], origin: Origin
-) -> None:
+def write(file: IO[bytes], parts: Iterable[Columns], names: Sequence[str], origin: Origin) -> None:
     """Plain, unquoted rows. Streams are unsigned, as the handles that they stand for are."""
     from pyarrow import csv
 

@@ -40,10 +40,19 @@ def splits(line: str) -> Iterator[tuple[str, list[str]]]:
                 continue
 
 
+def is_pickle_or_json(source: Source) -> bool:
+    return bool(
+        re.match(rb"\x80[\x02-\x05]", source.head)
+        or re.match(r'\s*(?:\[\s*)?\{\s*"', source.head_text)
+    )
+
+
 def find_header(
     source: Source, required: Sequence[str], optional: Sequence[str] = (), lacking: int = 0
 ) -> Header | None:
-    """The first line in the file's head that names the columns, bar `lacking` of them."""
+    """The first line in the file's head that names all but `lacking` of the required columns."""
+    if is_pickle_or_json(source):  # slow to search, and never has a header
+        return None
     for number, line in enumerate(source.head_text.split("\n"), 1):
         if count_mentions(line, required) < len(required) - lacking:
             continue
@@ -58,7 +67,7 @@ def find_header(
 
 
 def _is_title(source: Source, header: Header, required: Sequence[str]) -> bool:
-    """A title may well name the columns, but then the real header is near."""
+    """Whether a line that names the columns is only a title, with the real header just below."""
     below = source.head_text.split("\n", header.line + 4)[header.line : header.line + 4]
     return any(
         not problem_with(find_columns(cells, required), required)
@@ -117,7 +126,7 @@ def cells_of(
                 if len(row) > width and "".join(row[width:]).strip():
                     problem = f"there are {len(row)} cells, but the header has {width}"
                     raise source.error(problem, line)
-                if reader.line_num + first > line + 1 and _swallowed(row, header):
+                if reader.line_num + first > line + 1 and _spans_rows(row, header):
                     raise source.error("a quotation mark is not closed", line)
                 if row != header.cells:
                     rows.append(row)
@@ -142,8 +151,8 @@ def _is_filler(row: list[str]) -> bool:
     )
 
 
-def _swallowed(row: list[str], header: Header) -> bool:
-    """Whether a cell of several lines has taken in the rows below it."""
+def _spans_rows(row: list[str], header: Header) -> bool:
+    """Whether a quoted cell of several lines holds what look like whole rows."""
     return any(
         line.count(header.delimiter) >= len(header.cells) - 1
         for cell in row
@@ -152,7 +161,7 @@ def _swallowed(row: list[str], header: Header) -> bool:
 
 
 def _is_cut(rows: list[list[str]], width: int) -> bool:
-    """Whether the last row is short, though rows like it never were before."""
+    """Whether the last row has too few cells, while all earlier rows of its op have enough."""
     if not rows or len(rows[-1]) >= width:
         return False
     *before, last = rows

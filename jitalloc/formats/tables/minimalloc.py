@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.errors import ArgumentError
+from jitalloc.files.output import compressed_by_name, path_of, replacing
 from jitalloc.files.source import Source
 from jitalloc.files.spreadsheet import as_text, from_text
 from jitalloc.formats.tables import delimited
@@ -32,22 +33,16 @@ class Lifetimes(NamedTuple):
     size: np.ndarray
 
 
-def _header(source: Source, lacking: int = 0) -> delimited.Header | None:
+def find_header(source: Source, lacking: int = 0) -> delimited.Header | None:
     return delimited.find_header(source, COLUMNS, ("alignment",), lacking)
 
 
 def matches(source: Source) -> bool:
-    return _header(source) is not None
-
-
-def explain_mismatch(source: Source) -> None:
-    """Raise the error for a file that lacks just one of the columns, if this is one."""
-    if header := _header(source, lacking=1):
-        delimited.check_header(source, header, COLUMNS)
+    return find_header(source) is not None
 
 
 def _parse(source: Source) -> tuple[Lifetimes, np.ndarray, Places]:
-    header = _header(source) or _header(source, lacking=2)
+    header = find_header(source) or find_header(source, lacking=2)
     if header is None:
         raise source.error(f"there is no header {','.join(COLUMNS)}")
     delimited.check_header(source, header, COLUMNS)
@@ -129,8 +124,6 @@ def write_plan(
     offsets: ArrayLike,
 ) -> None:
     """Save a plan whole or not at all. An id that looks like a formula gets a leading `'`."""
-    from jitalloc.files.output import packed_as, path_of, replacing
-
     if path_of(path).lower().endswith(".parquet"):
         raise ArgumentError(f"cannot write {path_of(path)}: a plan is written as CSV")
     names = [as_text(str(id)) for id in ids]
@@ -140,5 +133,5 @@ def write_plan(
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([(*COLUMNS, "offset"), *zip(names, *columns, strict=True)])
-    with replacing(path) as file, packed_as(path_of(path), file) as output:
+    with replacing(path) as file, compressed_by_name(path_of(path), file) as output:
         output.write(text.getvalue().encode(errors="backslashreplace"))

@@ -1,23 +1,24 @@
 """Parquet: our own files, which keep everything, and plain tables from elsewhere."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
-import numpy as np
-
 from jitalloc.errors import JitallocError
 from jitalloc.files.source import Source
-from jitalloc.formats.streaming import Batch, check_length, read_batches
+from jitalloc.formats.protocol import Batch, Columns
+from jitalloc.formats.tables.batches import check_length, read_batches
 from jitalloc.traces.column_names import EVENT
 from jitalloc.traces.columns import OPTIONAL, Places
 from jitalloc.traces.origin import Origin
+from jitalloc.traces.table import choose_columns, columns_of
 from jitalloc.traces.trace import Trace
 
 VERSION = 1
 VERSION_KEY, ORIGIN_KEY = b"jitalloc.version", b"jitalloc.origin"
 BATCH_EVENTS = 1 << 18
-ALWAYS_WRITTEN, WRITTEN = EVENT, (*EVENT, *OPTIONAL)
+COLUMNS = (*EVENT, *OPTIONAL)
+ALWAYS_WRITTEN = EVENT
 
 
 def matches(source: Source) -> bool:
@@ -71,13 +72,12 @@ def describe(source: Source) -> tuple[Origin, int]:
 
 def batches(source: Source) -> Iterator[Batch]:
     from jitalloc.traces.arrow import numpy_columns
-    from jitalloc.traces.table import choose_columns, columns_of
 
     with _opened(source) as file:
         header, ours = file.schema_arrow.names, _is_ours(source, file)
         names = [header[at] for at in choose_columns(header, source.name).values()]
         if ours:
-            names = [name for name in WRITTEN if name in header]
+            names = [name for name in COLUMNS if name in header]
         first = 0
         for batch in file.iter_batches(BATCH_EVENTS, columns=names):
             batch.validate(full=True)
@@ -88,7 +88,7 @@ def batches(source: Source) -> Iterator[Batch]:
             yield columns, _places(source, first)
             first += len(batch)
         if first != file.metadata.num_rows:
-            raise ValueError("it has not the rows that its footer counts")
+            raise ValueError("its footer counts another number of rows than it has")
 
 
 def _places(source: Source, first: int) -> Places:
@@ -101,9 +101,7 @@ def read(source: Source, device: int | str | None = None) -> Trace:
     return read_batches(source, batches, origin)
 
 
-def write(
-    file: IO[bytes], parts: Iterable[Mapping[str, np.ndarray]], names: Sequence[str], origin: Origin
-) -> None:
+def write(file: IO[bytes], parts: Iterable[Columns], names: Sequence[str], origin: Origin) -> None:
     """One row group for each part, and the origin in the footer."""
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jitalloc as ja
-from jitalloc.formats import streaming
+from jitalloc.formats.tables import batches
 from jitalloc.formats.tables.origin_json import ROWS_CHANGED
 from tests.formats.common import DATA, events, everything, plain, read, refusal
 
@@ -95,6 +95,6 @@ def test_a_cut_or_a_changed_byte_is_noticed():
 
 
 def test_too_many_events_for_memory_can_still_be_streamed(monkeypatch):
-    monkeypatch.setattr(streaming, "MAX_EVENTS", 4)
+    monkeypatch.setattr(batches, "MAX_EVENTS", 4)
     assert "limit of 4 events" in refusal(VERSION_1.read_bytes())
     assert sum(map(len, ja.stream_trace(VERSION_1))) == 5

@@ -2,7 +2,7 @@
 
 from jitalloc.files.source import Source
 from jitalloc.formats.ledger import PoolLedger
-from jitalloc.formats.paddle.paddle_log import Log, Requests
+from jitalloc.formats.paddle.glog import Log, Requests
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MiB
 

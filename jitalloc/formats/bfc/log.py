@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jitalloc.files.source import Source
-from jitalloc.formats.bfc.bfc_dump import Dump
+from jitalloc.formats.bfc.dump import Dump
 from jitalloc.formats.devices import CPU, Activity, choose_device
 from jitalloc.formats.ledger import BROKEN_LINES, COUNT, POINTER, PoolLedger, pointer
 from jitalloc.traces.trace import Trace

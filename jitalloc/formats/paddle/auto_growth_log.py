@@ -1,6 +1,6 @@
 """The log of Paddle's AutoGrowthBestFitAllocator.
 
-The log states few settings. The others are the plainest ones that explain what it shows.
+The log states few settings. The others are the simplest values that explain its events.
 """
 
 import math
@@ -8,8 +8,8 @@ from collections import defaultdict
 from typing import Any
 
 from jitalloc.files.source import Source
-from jitalloc.formats.ledger import OLDER_SEGMENTS, PoolLedger
-from jitalloc.formats.paddle.paddle_log import Log, Requests
+from jitalloc.formats.ledger import PoolLedger
+from jitalloc.formats.paddle.glog import Log, Requests
 from jitalloc.traces.trace import Trace
 
 USUAL_ALIGNMENT = 256
@@ -100,7 +100,7 @@ class _Reading:
             self.releases += 1
             ledger.release()
         if not self._idle[size]:
-            ledger.missing = OLDER_SEGMENTS
+            ledger.saw_older_segment()
         else:
             ledger.give_back(self._idle[size].pop(), in_last_event=not in_request)
 

@@ -1,0 +1,53 @@
+"""What the module of a format must provide."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Protocol, runtime_checkable
+
+import numpy as np
+
+from jitalloc.files.source import Source
+from jitalloc.traces.columns import Places
+from jitalloc.traces.origin import Origin
+from jitalloc.traces.trace import Trace
+
+Columns = Mapping[str, np.ndarray]
+Batch = tuple[dict[str, np.ndarray], Places]
+"""Some events as columns, and the place of each in the file. The batch's first event is 0."""
+
+
+@runtime_checkable
+class Format(Protocol):
+    """A format that can be read."""
+
+    def matches(self, source: Source) -> bool:
+        """Whether the file's content is in this format. The file's name is never used."""
+
+    def read(self, source: Source, device: int | str | None) -> Trace:
+        """The whole trace. A format that holds only one device ignores `device`.
+
+        Raises `TraceError`, naming the place, if the file is not valid.
+        """
+
+
+@runtime_checkable
+class BatchFormat(Format, Protocol):
+    """A format that can also be streamed and written, a batch of events at a time."""
+
+    @property
+    def COLUMNS(self) -> Sequence[str]:
+        """The columns that a file can hold, in their order."""
+
+    @property
+    def ALWAYS_WRITTEN(self) -> Sequence[str]:
+        """The columns that are written even if the trace lacks them."""
+
+    def describe(self, source: Source) -> tuple[Origin, int]:
+        """The file's origin and its number of events."""
+
+    def batches(self, source: Source) -> Iterator[Batch]:
+        """The file's events, in order."""
+
+    def write(
+        self, file: IO[bytes], parts: Iterable[Columns], names: Sequence[str], origin: Origin
+    ) -> None:
+        """Write a whole file. Each of `parts` has exactly the columns in `names`."""

@@ -1,0 +1,72 @@
+"""The table of formats. A format's module is imported only when it is tried."""
+
+import importlib
+from typing import NamedTuple, cast
+
+from jitalloc.errors import ArgumentError
+from jitalloc.files.source import Source
+from jitalloc.formats.protocol import BatchFormat, Format
+
+
+class Entry(NamedTuple):
+    """A row of `FORMATS`."""
+
+    module: str
+    """The name, within this package, of a module that is a `Format`."""
+    suffixes: tuple[str, ...] = ()
+    """For a `BatchFormat`: the endings of the file names that are written in this format."""
+
+    def load(self) -> Format:
+        return cast(Format, importlib.import_module(f"{__package__}.{self.module}"))
+
+
+FORMATS = (
+    Entry("tables.parquet", (".parquet", ".pq")),
+    Entry("tables.csv", (".csv", ".csv.gz")),
+    Entry("snapshot"),
+    Entry("profiler.paddle"),
+    Entry("profiler.pytorch"),
+    Entry("malloc.memray"),
+    Entry("tables.minimalloc"),
+    Entry("malloc.mtrace"),
+    Entry("malloc.lab"),
+    Entry("malloc.valgrind"),
+    Entry("bfc.log"),
+    Entry("paddle.auto_growth_log"),
+    Entry("paddle.buddy_log"),
+    Entry("paddle.stats_log"),
+)
+"""In the order in which they are tried. Logs come last, since each may search far into a file."""
+
+
+def format_to_read(source: Source) -> Format:
+    """The format of a file's content. Raises `TraceError` if there is none."""
+    return _matching(source).load()
+
+
+def format_to_stream(source: Source) -> BatchFormat:
+    """Like `format_to_read`, but refuses a format that cannot be read in batches."""
+    entry = _matching(source)
+    if not entry.suffixes:
+        raise source.error("only Parquet and CSV can be read as a stream; convert it first")
+    return cast(BatchFormat, entry.load())
+
+
+def format_to_write(path: str) -> BatchFormat:
+    """The format that a file's name asks for. Raises `ArgumentError` if there is none."""
+    for entry in FORMATS:
+        if path.lower().endswith(entry.suffixes):
+            return cast(BatchFormat, entry.load())
+    raise ArgumentError(f"cannot write {path}: the name must end in .parquet, .csv or .csv.gz")
+
+
+def _matching(source: Source) -> Entry:
+    for entry in FORMATS:
+        if entry.load().matches(source):
+            return entry
+    if not source.head_text.strip():
+        raise source.error("the file is empty")
+    from jitalloc.formats.tables.bad_header import refuse_bad_header
+
+    refuse_bad_header(source)
+    raise source.error("it is not a trace in any known format")
