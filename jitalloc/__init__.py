@@ -1,7 +1,7 @@
 """Replay allocation traces through exact, compiled models of real allocators."""
 
 from jitalloc import kit, memory, pools
-from jitalloc.answers.explain.explain import Explanation, explain
+from jitalloc.answers.explain.explanation import Explanation, explain
 from jitalloc.answers.pictures.report import report
 from jitalloc.answers.result import Result
 from jitalloc.answers.search.capacity import min_capacity

@@ -1,5 +1,8 @@
 """One function for each command. Each returns something that prints, and has `to_dict`."""
 
+from jitalloc.traces.trace import Events
+from jitalloc.replay.question import ask
+from jitalloc.answers.search.capacity import least_capacity
 import functools
 import importlib.util
 import io
@@ -11,10 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import jitalloc as ja
-from jitalloc.answers.simulate import what_if_policy
 from jitalloc.planning.buffers import read_buffers
 from jitalloc.policies.pairs import parse_pairs
-from jitalloc.replay.inputs import Events, default_name
 from jitalloc.support.text import Answer, Section, Table
 from jitalloc.units import format_size, parse_size
 
@@ -43,9 +44,9 @@ def explain(arguments: Namespace) -> Any:
 
 def min_capacity(arguments: Namespace) -> Any:
     """Find the smallest device on which a trace runs."""
-    trace, policy = _inputs(arguments)
-    found, notes = ja.min_capacity(trace, policy), trace.origin.remarks()
-    policy = what_if_policy(trace, policy, resized=True)
+    question = ask(*_inputs(arguments))
+    found, notes = least_capacity(question), question.trace.origin.remarks()
+    policy = question.what_if(resized=True)
     data = {"policy": str(policy), "min_capacity": int(found), "notes": notes}
     return _Reply(data | vars(found), f"{policy}: {found.guarantee}", *notes)
 
@@ -170,7 +171,7 @@ def _inputs(arguments: Namespace) -> tuple[Events, ja.Policy]:
     _load_plugins(arguments)
     policy = arguments.policy and ja.policy(arguments.policy)  # refuse a bad name before reading
     trace = _trace(arguments, arguments.file)
-    policy = policy or ja.policy(default_name(trace))
+    policy = policy or ask(trace).named
     for text in arguments.set:
         policy = ja.policy(policy, text)
     return trace, policy

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from jitalloc import __version__
-from jitalloc.answers.simulate import STARTS
+from jitalloc.replay.question import STARTS
 from jitalloc.cli import commands
 from jitalloc.errors import ArgumentError
 from jitalloc.policies.registry import MODELS

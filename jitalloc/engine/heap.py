@@ -230,9 +230,8 @@ class Heap(Struct):
         rows = np.flatnonzero(self.state[: self.blocks] != INVALID)
         return rows[np.lexsort((self.address[rows], self.segment_number[self.segment[rows]]))]
 
-    def block_table(self) -> dict[str, np.ndarray]:
-        """A copy of the blocks and holes as columns, by segment number and then offset."""
-        rows = self.live_rows()
+    def block_table(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """A copy of these blocks and holes as columns."""
         segments, state = self.segment[rows], self.state[rows]
         return {
             "segment": self.segment_number[segments],

@@ -55,6 +55,25 @@ class Paging(NamedTuple):
     """The bytes of addresses that one segment spans."""
 
 
+class Holds(NamedTuple):
+    """For each allocation that got a block: when the program held it, in events."""
+
+    requested: np.ndarray
+    size: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+    """Halfway between two events if the free was delayed; infinite if it was never let go."""
+
+
+class Statistics(NamedTuple):
+    """The figures that a real allocator reports about itself."""
+
+    enable: Callable[[Heap], None]
+    """Makes an empty heap count them."""
+    read: Callable[[Heap, Holds | None], dict[str, int]]
+    """Gives them after the replay. It gets the holds only if some free was delayed."""
+
+
 class Model:
     """One allocator. The class has its kernels; an instance also has a value for each setting."""
 
@@ -73,6 +92,7 @@ class Model:
     """The setting that holds the device's size. A capacity replaces its recorded value."""
     prefix: ClassVar[str] = ""
     """What upstream puts in front of a setting's name, which is accepted too."""
+    statistics: ClassVar[Statistics | None] = None
     _loop: ClassVar[Entry]
 
     def __init__(self, given: Mapping[str, Any] = MappingProxyType({})) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jitalloc.compiled.jit import entry
-from jitalloc.replay.inputs import Events
+from jitalloc.traces.trace import Events
 from jitalloc.support.progress import progress
 
 

@@ -1,77 +1,130 @@
-"""The allocator's state after one event, with the story of each block in it."""
+"""The allocator's state after one event, as plain columns."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from jitalloc.engine.heap import Heap
+from jitalloc.engine.heap import NONE, Heap
 from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.policies.model import Model
 from jitalloc.replay.run import Run, Setup, Slice
-from jitalloc.traces.origin import UNKNOWN, Stack
+from jitalloc.traces.origin import UNKNOWN
 
-_LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python[\d.]*[/\\]|[/\\]Lib[/\\]|^<frozen")
-_PYTHON = re.compile(r"\.(py|ipynb)$|^<(ipython|stdin|string)")
-_EVALUATE = "autograd::engine::evaluate_function: "
-_OWNER = ("id", "stack", "free_requested")
+_COPIED = ("id", "stack", "free_requested")
+"""The columns of the trace that a block takes from its allocation."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Moment:
-    heap: Heap
-    rows: np.ndarray
-    """The heap's row for each block below."""
+    """`blocks` has a row for each block and hole, by segment and then offset.
+
+    | Column | Content |
+    |---|---|
+    | `segment`, `offset`, `size`, `requested`, `state` | As in `Allocator.blocks()` |
+    | `pool`, `lane`, `stream`, `private_pool` | Where it is filed, and what that lane stands for |
+    | `event`, `id`, `stack` | Those of its allocation |
+    | `pending` | The program has let go of it, and its free is delayed |
+    | `releasable` | The bytes of it that a release would give back |
+    | `segment_held` | What its segment has reserved |
+    | `beyond` | On a segment's last block: what the segment holds beyond its blocks |
+    """
+
+    event: int
+    """-1 before the first event."""
     blocks: dict[str, np.ndarray]
-    """The block table, by segment and offset. It also has each block's `pool` and `lane`, the
-    `event`, `id` and `stack` of its allocation, and whether it is `pending` a delayed free."""
-    request: int
+    reserved: int
+    request: int = 0
     """What the event asked for; 0 if it is no allocation."""
-    lane: int
-    failed: bool
+    failed: bool = False
+    lane: int = 0
+    pool: int | None = None
+    """The one pool that could serve the request; None if any of its lane's could."""
 
 
 def moment_after(setup: Setup, event: int) -> Moment:
     """Replay up to and including an event. Memory follows the live blocks."""
-    run = Run(setup)
-    owners = np.zeros((1 + len(_OWNER), 0), np.int64)
-    last = None
+    run, last = Run(setup), None
+    by_slot = {name: np.zeros(0, np.int64) for name in ("event", *_COPIED)}
     for last in run.slices(until=event + 1):
-        if owners.shape[1] < run.heap.slot_rows:
-            owners = np.pad(owners, ((0, 0), (0, run.heap.slot_rows - owners.shape[1])))
-        _note_owners(owners, last)
+        if missing := run.heap.slot_rows - len(by_slot["event"]):
+            by_slot = {name: np.pad(column, (0, missing)) for name, column in by_slot.items()}
+        _note_allocations(by_slot, last)
 
-    heap, rows = run.heap, run.heap.live_rows()
-    slots = np.flatnonzero(heap.block_of[: owners.shape[1]])
-    by_row = np.zeros((len(owners), heap.blocks), np.int64)
-    by_row[[0, -1]] = UNKNOWN
-    by_row[:, heap.block_of[slots]] = owners[:, slots]
-    born, ids, stack, let_go = by_row[:, rows]
-    pool = heap.segment_pool[heap.segment[rows]].astype(np.int64)
-    per_lane = heap.pools_per_lane
-    blocks = heap.block_table() | {"event": born, "id": ids, "stack": stack, "pool": pool}
-    blocks["lane"] = pool // per_lane if per_lane else np.zeros_like(pool)
+    heap, model = run.heap, setup.policy.model
+    rows = heap.live_rows()
+    blocks = heap.block_table(rows) | _placing(heap, rows) | _allocations(heap, rows, by_slot)
+    blocks["releasable"] = _releasable(heap, rows, blocks, model)
     # A block let go just after this event was still held during it. The first events only spell
     # out a state, though, and a block that is pending in that state is let go after the last.
-    recording = setup.trace.origin.recording
+    recording, let_go = setup.trace.origin.recording, blocks.pop("free_requested")
     now = max(event, len(recording.start_blocks) if recording else 0)
     blocks["pending"] = (let_go != UNKNOWN) & (let_go <= now)
     if last is None:
-        return Moment(heap, rows, blocks, 0, 0, False)
-    at = last.rows.stop - 1
-    request = int(last.chunk.size[at])
-    lane = run.lane_of(int(last.chunk.stream[at]), int(last.chunk["pool"][at])) if per_lane else 0
-    return Moment(heap, rows, blocks, request, lane, request > 0 and event not in born)
+        return Moment(event, blocks, heap.reserved)
+    chunk, at, lane = last.chunk, last.rows.stop - 1, 0
+    if heap.pools_per_lane:
+        lane = run.lane_of(int(chunk.stream[at]), int(chunk["pool"][at]))
+    request = int(chunk.size[at])
+    failed = request > 0 and event not in blocks["event"]
+    pool = model.pool_for(heap, lane, request) if failed else None
+    return Moment(event, blocks, heap.reserved, request, failed, lane, pool)
 
 
-def _note_owners(owners: np.ndarray, piece: Slice) -> None:
+def _note_allocations(by_slot: dict[str, np.ndarray], piece: Slice) -> None:
+    """Keep the columns of each slot's latest allocation."""
     chunk, rows = piece.chunk, piece.rows
     made = np.flatnonzero(chunk.op[rows] == OP_ALLOC)
-    latest = np.full(owners.shape[1], -1)
+    latest = np.full(len(by_slot["event"]), UNKNOWN)
     np.maximum.at(latest, chunk.links.slot[rows][made], made)
-    slots = np.flatnonzero(latest >= 0)
-    owners[0, slots] = piece.first + latest[slots]
-    for row, name in enumerate(_OWNER, start=1):
-        owners[row, slots] = chunk[name][rows][latest[slots]]
+    slots = np.flatnonzero(latest != UNKNOWN)
+    by_slot["event"][slots] = piece.first + latest[slots]
+    for name in _COPIED:
+        by_slot[name][slots] = chunk[name][rows][latest[slots]]
+
+
+def _allocations(
+    heap: Heap, rows: np.ndarray, by_slot: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    slots = np.flatnonzero(heap.block_of[: len(by_slot["event"])])
+    columns = {}
+    for name, values in by_slot.items():
+        by_row = np.full(heap.blocks, 0 if name in ("id", "stack") else UNKNOWN, np.int64)
+        by_row[heap.block_of[slots]] = values[slots]
+        columns[name] = by_row[rows]
+    return columns
+
+
+def _placing(heap: Heap, rows: np.ndarray) -> dict[str, np.ndarray]:
+    segment = heap.segment[rows]
+    pool, held = heap.segment_pool[segment].astype(np.int64), heap.segment_held[segment]
+    lane = pool // heap.pools_per_lane if heap.pools_per_lane else np.zeros_like(pool)
+    ends_segment = (heap.right[rows] == NONE) & (heap.segment_expandable[segment] == 0)
+    return {
+        "pool": pool,
+        "lane": lane,
+        "stream": heap.lane_stream[lane],
+        "private_pool": heap.lane_pool[lane],
+        "segment_held": held,
+        "beyond": np.where(ends_segment, held - heap.segment_size[segment], 0),
+    }
+
+
+def _releasable(
+    heap: Heap, rows: np.ndarray, blocks: dict[str, np.ndarray], model: Model
+) -> np.ndarray:
+    """Whole free segments, and the whole pages in free blocks of expandable ones."""
+    # A release leaves a private pool alone while the pool is in use.
+    in_reach = (blocks["private_pool"] == 0) | (heap.lane_flags[blocks["lane"]] != 0)
+    free = (blocks["state"] == "free") & in_reach
+    sizes = np.where(free & (heap.left[rows] | heap.right[rows] == NONE), blocks["size"], 0)
+    paged = free & (heap.segment_expandable[heap.segment[rows]] != 0)
+    for pool in np.unique(blocks["pool"][paged]).tolist():
+        if paging := model.paging(heap, pool):
+            chosen, page = paged & (blocks["pool"] == pool), paging.page
+            start = blocks["offset"][chosen]
+            pages = (start + blocks["size"][chosen]) // page - -(-start // page)
+            sizes[chosen] = np.maximum(pages, 0) * page
+    return sizes
 
 
 def fullest_event(setup: Setup) -> int:
@@ -84,23 +137,3 @@ def fullest_event(setup: Setup) -> int:
     return -best[2]
 
 
-def source_line(stack: Stack) -> str:
-    """The innermost line of the user's own code; failing that, the best that the stack has."""
-    python = [frame for frame in stack if _PYTHON.search(frame.filename)]
-    own = [frame for frame in python if not _LIBRARY.search(frame.filename)]
-    if stack and not any(frame.filename or "(" in frame.name for frame in stack):
-        return _operator([frame.name for frame in stack])
-    if not python and any("::" in frame.name for frame in stack):
-        backward = any("autograd::Engine" in frame.name for frame in stack)
-        return "(the backward pass, in C++)" if backward else "(C++ code)"
-    for frame in (own or python or stack)[:1]:
-        place = f"{frame.filename}:{frame.line}" if frame.line else frame.filename.strip("?")
-        return f"{place} in {frame.name}" if place and frame.name else place or frame.name
-    return ""
-
-
-def _operator(names: list[str]) -> str:
-    """A profiler's stack is operators: name the one that the program called, and its caller."""
-    at = max((at for at, name in enumerate(names) if name.startswith("aten::")), default=0)
-    callers = [name.removeprefix(_EVALUATE) for name in names[at + 1 : at + 2]]
-    return " in ".join([names[at], *callers])

@@ -11,8 +11,9 @@ import numpy as np
 from jitalloc.engine.ops import OP_ADOPT
 from jitalloc.engine.replay import RECORD
 from jitalloc.policies.policy import Policy
-from jitalloc.replay import recorded
-from jitalloc.replay.inputs import Events, length_of
+from jitalloc.replay.start import lay_out
+from jitalloc.replay.system import RecordedSystem
+from jitalloc.traces.trace import Events, Stream
 from jitalloc.support.progress import progress
 from jitalloc.traces.chunk import Chunk
 
@@ -29,8 +30,14 @@ class Setup:
     policy: Policy
     capacity: int | None
     recorded: bool = False
+    """Whether it starts from the recording's own state, with the recorded addresses."""
     oldest_first: bool = True
     """For a recorded start: whether the segments' ages are taken to follow their addresses."""
+
+
+def length_of(trace: Events) -> int | None:
+    """The number of events; None for a stream that does not tell beforehand."""
+    return trace.events if isinstance(trace, Stream) else len(trace)
 
 
 class Slice(NamedTuple):
@@ -54,7 +61,7 @@ class Run:
         self.events = 0
         self._lanes = {(0, 0): 0}
         self._lane_rows = np.zeros(1, np.uint32)
-        self._system: recorded.RecordedSystem | None = None
+        self._system: RecordedSystem | None = None
 
     def finish(self, until: int | None = None) -> "Run":
         """Replay the trace, or its first `until` events."""
@@ -118,8 +125,8 @@ class Run:
             self._admit(head[-1])
         policy = self.setup.policy
         self.heap.follow_system = policy.model.ties_by_address()
-        self._system = recorded.RecordedSystem(self.heap, recording, self.setup.capacity is None)
-        recorded.lay_out(
+        self._system = RecordedSystem(self.heap, recording, self.setup.capacity is None)
+        lay_out(
             self.heap, policy.model, recording, head, self.lane_of, self.setup.oldest_first
         )
         return itertools.chain(head, chunks), len(recording.start_blocks)

@@ -1,9 +1,10 @@
 import json
+import pickle
 
 import pytest
 
 import jitalloc as ja
-from jitalloc.replay.moment import source_line
+from jitalloc.answers.explain.sources import source_line
 from jitalloc.traces.origin import Frame
 from tests.conftest import ROOT
 from tests.events import MiB, trace_of
@@ -94,3 +95,8 @@ def test_a_private_pool_that_cannot_be_released_is_not_idle():
     trace = trace_of("a=60 -a b=60", MiB, pool=[1, 0, 0])
     explanation = ja.explain(trace, "torch-caching", 100 * MiB)
     assert (explanation.parts["other_pool"], explanation.parts["idle"]) == (60 * MiB, 0)
+
+
+def test_an_explanation_survives_pickling():
+    explanation = ja.explain(trace_of("a=600 -a b=16 c=600", MiB), "torch-caching", 1000 * MiB)
+    assert pickle.loads(pickle.dumps(explanation)) == explanation

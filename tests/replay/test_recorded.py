@@ -158,3 +158,11 @@ def test_what_ifs_keep_the_rule_for_ties_that_the_recording_shows():
 def test_a_what_if_with_no_limit_says_what_the_job_had():
     trace = ja.read_trace(snapshot_of(trace_of("a=600 b=600", MiB), "torch-caching", rising, 2**30))
     assert "had only 1 GiB" in ja.simulate(trace, "bfc").notes[-1]
+
+
+def test_a_result_explains_its_own_run_and_no_other():
+    events = trace_of("a=600 b=600", MiB)
+    trace = ja.read_trace(snapshot_of(events, "torch-caching", rising, 1000 * MiB))
+    result = ja.simulate(trace, capacity="2000MiB")
+    assert (result.failures, result.explain().failed) == ([], False)
+    assert result.explain().reserved == result.peak_reserved == 1200 * MiB

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jitalloc.policies.model import Model
-from jitalloc.replay.moment import Moment, source_line
+from jitalloc.replay.moment import Moment
+from jitalloc.answers.explain.sources import source_line
 from jitalloc.traces.origin import Stack
 
 PARTS = {
@@ -30,7 +31,7 @@ class Pin(NamedTuple):
     source: str
 
 
-class Holder(NamedTuple):
+class Source(NamedTuple):
     """A source line, and the live data that was allocated there."""
 
     requested: int
@@ -41,9 +42,9 @@ class Holder(NamedTuple):
 class Account:
     """For each block of a moment, its bytes in each part."""
 
-    def __init__(self, moment: Moment, model: Model) -> None:
-        heap, blocks = moment.heap, moment.blocks
-        self._moment, size, pending = moment, blocks["size"], blocks["pending"]
+    def __init__(self, moment: Moment) -> None:
+        self.moment, blocks = moment, moment.blocks
+        size, pending = blocks["size"], blocks["pending"]
         self.free = blocks["state"] == "free"
         self._used = ~self.free & (blocks["state"] != "hole")
         held = self._used & ~pending
@@ -51,54 +52,41 @@ class Account:
         # Without a failed request to serve, the stream that holds the most is the one that counts.
         busiest = int(np.bincount(blocks["lane"], size * held, minlength=1).argmax())
         self.elsewhere = blocks["lane"] != (moment.lane if moment.failed else busiest)
-        pool = model.pool_for(heap, moment.lane, moment.request) if moment.failed else None
-        self.usable = self.free & ~self.elsewhere & (pool is None or blocks["pool"] == pool)
+        self.usable = self.free & ~self.elsewhere
+        if moment.pool is not None:
+            self.usable &= blocks["pool"] == moment.pool
 
-        ordinary = (heap.segment_first != 0) & (heap.segment_expandable == 0)
-        self.beyond = (heap.segment_held - heap.segment_size) * ordinary
-        """For each row of the segment table, the bytes held beyond its blocks: rounding too."""
-
-        idle = self._releasable(model)
-        kept = size * self.free - idle
+        kept = size * self.free - blocks["releasable"]
         self.bytes = {
             "live": blocks["requested"] * held,
-            "rounding": (size - blocks["requested"]) * held,
+            "rounding": (size - blocks["requested"]) * held + blocks["beyond"],
             "stranded": kept * self.usable,
             "delayed": size * pending,
             "other_pool": kept * ~self.usable,
-            "idle": idle,
+            "idle": blocks["releasable"],
         }
 
-    def _releasable(self, model: Model) -> np.ndarray:
-        """Whole free segments, and the whole pages in free blocks of expandable ones."""
-        heap, rows, blocks = self._moment.heap, self._moment.rows, self._moment.blocks
-        idle = blocks["size"] * (self.free & (heap.left[rows] | heap.right[rows] == 0))
-        paged = self.free & heap.segment_expandable[heap.segment[rows]].astype(bool)
-        pagings = (model.paging(heap, pool) for pool in blocks["pool"][paged].tolist())
-        page = np.array([paging.page for paging in pagings if paging], np.int64)
-        start = blocks["offset"][paged]
-        pages = (start + blocks["size"][paged]) // page + start // -page
-        idle[paged] = np.maximum(pages, 0) * page
-        lane = blocks["lane"]  # a release leaves a private pool alone while it is in use
-        return idle * ((heap.lane_pool[lane] == 0) | (heap.lane_flags[lane] != 0))
+    @property
+    def largest_free(self) -> int:
+        """The largest free block, among those that a failed request could use if there is one."""
+        free = self.usable if self.moment.failed else self.free
+        return int(self.moment.blocks["size"][free].max(initial=0))
 
     def parts(self) -> dict[str, int]:
         """The bytes in each part. They add up to the reserved bytes."""
-        parts = {name: int(sizes.sum()) for name, sizes in self.bytes.items()}
-        parts["rounding"] += int(self.beyond.sum())
-        return parts
+        return {name: int(sizes.sum()) for name, sizes in self.bytes.items()}
 
     def free_by_stream(self) -> dict[int, int]:
         """The free bytes that each stream's pools hold, largest first."""
-        blocks, totals = self._moment.blocks, Counter[int]()
-        streams = self._moment.heap.lane_stream[blocks["lane"][self.free]]
+        blocks, totals = self.moment.blocks, Counter[int]()
+        streams = blocks["stream"][self.free]
         for stream, size in zip(streams.tolist(), blocks["size"][self.free].tolist(), strict=True):
             totals[stream] += size
         return dict(totals.most_common())
 
     def pins(self, stacks: tuple[Stack, ...]) -> list[Pin]:
-        """A free block is laid to its live neighbours, in equal shares."""
-        blocks, kept = self._moment.blocks, self.bytes["stranded"] + self.bytes["other_pool"]
+        """The live blocks that pin the most. Two neighbours share a free block equally."""
+        blocks, kept = self.moment.blocks, self.bytes["stranded"] + self.bytes["other_pool"]
         adjacent = blocks["segment"][1:] == blocks["segment"][:-1]
         on_left = np.concatenate([[False], adjacent & self._used[:-1]])[: len(kept)]
         on_right = np.concatenate([adjacent & self._used[1:], [False]])[: len(kept)]
@@ -112,10 +100,10 @@ class Account:
             if free
         ]
 
-    def holders(self, stacks: tuple[Stack, ...]) -> list[Holder]:
+    def holders(self, stacks: tuple[Stack, ...]) -> list[Source]:
         """Live data by source line, largest first; empty if the trace has no stacks."""
         live = self.bytes["live"] > 0
-        numbers, which = np.unique(self._moment.blocks["stack"][live], return_inverse=True)
+        numbers, which = np.unique(self.moment.blocks["stack"][live], return_inverse=True)
         totals = np.zeros(len(numbers), np.int64)
         np.add.at(totals, which, self.bytes["live"][live])
         sizes, counts = Counter[str](), Counter[str]()
@@ -127,4 +115,4 @@ class Account:
             counts[source] += count
         if not any(sizes):
             return []
-        return [Holder(size, counts[source], source) for source, size in sizes.most_common(_SHOWN)]
+        return [Source(size, counts[source], source) for source, size in sizes.most_common(_SHOWN)]

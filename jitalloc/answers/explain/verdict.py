@@ -8,8 +8,6 @@ from jitalloc.units import MiB, format_size
 LIVE_DATA, FRAGMENTATION, STREAMS = "live data", "fragmentation", "streams"
 OUTSIDE, SETTING, IDLE = "outside", "setting", "idle"
 
-_MOST_ROUNDING = 20 * MiB
-"""By default, PyTorch asks the driver for no more than this beyond the request."""
 _NEGLIGIBLE = 0.1
 """At a peak, overhead below this share of the reserved bytes is not worth chasing."""
 
@@ -30,12 +28,14 @@ class Room(NamedTuple):
     """The size that the user gave, if the job runs in that but failed in the recording."""
     device_free: int | None
     """What the driver reported at a recorded failure."""
+    enough: int
+    """Free memory that would have sufficed for the segment that the request needs."""
 
 
 class Judge:
-    def __init__(self, account: Account, pins: list[Pin], largest_free: int) -> None:
+    def __init__(self, account: Account, pins: list[Pin]) -> None:
         self._parts = parts = account.parts()
-        self._pins, self._largest_free = pins, largest_free
+        self._pins, self._largest_free = pins, account.largest_free
         self._reserved = sum(parts.values())
         cached = account.bytes["other_pool"] + account.bytes["idle"]
         self._elsewhere = int(cached[account.elsewhere].sum())
@@ -71,7 +71,7 @@ class Judge:
                 f"{format_size(limit)} available. No allocator setting can help.",
             )
         spare = max(limit - self._reserved, 0)
-        if room.device_free is not None and spare >= request + _MOST_ROUNDING:
+        if room.device_free is not None and spare >= room.enough:
             return Verdict(
                 OUTSIDE,
                 f"The cause lies outside the allocator. {wanted} was refused although the device "

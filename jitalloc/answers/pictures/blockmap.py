@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jitalloc.answers.explain.account import PARTS, Account
-from jitalloc.answers.result import Result
+from jitalloc.replay.outcome import Outcome
 from jitalloc.policies.model import Model
 from jitalloc.replay.moment import Moment
 from jitalloc.support.text import printable
@@ -55,31 +55,24 @@ class BlockMap:
         return min(max(math.isqrt(len(self.parts)) - 1, 1), _MOST_ROWS)
 
 
-def block_map(moment: Moment, model: Model, most: int, apart: Sequence[int] = ()) -> BlockMap:
+def block_map(account: Account, most: int, apart: Sequence[int] = ()) -> BlockMap:
     """The map in at most `most` cells. Blocks made by the few events in `apart` are not merged."""
-    heap, blocks, account = moment.heap, moment.blocks, Account(moment, model)
-    is_hole, segment_row = blocks["state"] == "hole", heap.segment[moment.rows]
-    order = np.lexsort((-heap.segment_held[segment_row], blocks["lane"]))
+    blocks = account.moment.blocks
+    is_hole = blocks["state"] == "hole"
+    order = np.lexsort((-blocks["segment_held"], blocks["lane"]))
     order = order[~is_hole[order]]
-    segment_row = segment_row[order]
-    opens = np.diff(segment_row.astype(np.int64), prepend=-1) != 0
+    opens = np.diff(blocks["segment"][order], prepend=-1) != 0
     edge = np.where(opens, SEGMENT_EDGE, np.where(is_hole[order - 1], HOLE_EDGE, NO_EDGE))
-
-    # What a segment holds beyond its blocks is rounding, and is drawn with its last block.
-    beyond = account.beyond[segment_row] * np.roll(opens, -1)
     parts = {name: account.bytes[name][order] for name in PARTS}
-    parts["rounding"] += beyond
     alone = np.isin(blocks["event"][order], apart)
-    first = _first_of_runs(blocks["size"][order] + beyond, edge, alone, most)
+    first = _first_of_runs((blocks["size"] + blocks["beyond"])[order], edge, alone, most)
 
     def totals(column: np.ndarray) -> np.ndarray:
         return np.add.reduceat(column, first, dtype=np.int64)
 
     heads = order[first]
-    cells = {name: blocks[name][heads] for name in ("segment", "offset", "size", "event", "stack")}
-    cells |= {
-        "stream": heap.lane_stream[blocks["lane"][heads]],
-        "private_pool": heap.lane_pool[blocks["lane"][heads]],
+    copied = ("segment", "offset", "size", "event", "stack", "stream", "private_pool")
+    cells = {name: blocks[name][heads] for name in copied} | {
         "edge": edge[first],
         "blocks": np.diff(first, append=len(order)),
         "segments": totals(opens) + ~opens[first],
@@ -102,7 +95,7 @@ def _first_of_runs(size: np.ndarray, edge: np.ndarray, alone: np.ndarray, most: 
         grain += grain // 2 + 1
 
 
-def limit_of(result: Result) -> tuple[str, int | None]:
+def limit_of(result: Outcome) -> tuple[str, int | None]:
     """The most that the allocator may reserve, named as the capacity or as a setting's limit."""
     limit = result.policy.model.limit(result.capacity)
     return "capacity" if limit == result.capacity else "limit", limit

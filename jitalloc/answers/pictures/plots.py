@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.answers.explain.account import PARTS
-from jitalloc.answers.explain.explain import event_to_explain, result_to_explain
+from jitalloc.answers.explain.account import PARTS, Account
+from jitalloc.answers.explain.explanation import event_to_explain, result_to_explain
 from jitalloc.answers.pictures.blockmap import (
     COLOURS,
     HOLE_EDGE,
@@ -17,7 +17,7 @@ from jitalloc.answers.pictures.blockmap import (
     limit_of,
     shortened,
 )
-from jitalloc.answers.result import Result
+from jitalloc.replay.outcome import Outcome
 from jitalloc.errors import ArgumentError, import_extra
 from jitalloc.replay.moment import moment_after
 from jitalloc.units import format_size
@@ -30,9 +30,8 @@ _THINNEST, _LABELLED = 1 / 200, 1 / 15
 """The shares of a row that a block needs to get its bounds drawn, and its size written."""
 
 
-def plot_timeline(result: Result, ax: Any = None) -> Any:
+def plot_timeline(result: Outcome, ax: Any = None) -> Any:
     """Draw requested, allocated and reserved bytes by event, with the capacity and the failures."""
-    _check_axes(ax)
     ax = ax or _new_axes(4.5)
     top = max(result.peak_reserved, 1)
     earlier_x, earlier_y = (ax.get_xlim()[1], ax.get_ylim()[1]) if ax.has_data() else (1, 0)
@@ -72,13 +71,9 @@ def plot_timeline(result: Result, ax: Any = None) -> Any:
     return ax
 
 
-def plot_segments(result: Result, event: int | None = None, ax: Any = None) -> Any:
-    """Draw the segments after an event, end to end and wrapped into rows. It replays again."""
-    _check_axes(ax)
-    result = result_to_explain(result, event)
-    event = event_to_explain(result, event)
-    moment = moment_after(result._setup, event)
-    drawn = block_map(moment, result.policy.model, _CELLS)
+def plot_segments(result: Outcome, account: Account, ax: Any = None) -> Any:
+    """Draw the segments of a moment, end to end and wrapped into rows."""
+    drawn, moment, event = block_map(account, _CELLS), account.moment, account.moment.event
     reserved = int(drawn.parts.sum())
     width = _row_width(reserved, drawn.rows)
     rows = max(-(-reserved // width), 1)
@@ -179,9 +174,9 @@ def _in_bytes(ax: Any, name: str) -> None:
     axis.set_major_formatter(lambda size, _: format_size(round(size)))
 
 
-def _caption(ax: Any, result: Result, words: str) -> None:
+def _caption(ax: Any, result: Outcome, words: str) -> None:
     names = (
-        shortened(str(name), 60) for name in (result._setup.trace.origin.source, result.policy)
+        shortened(str(name), 60) for name in (result.setup.trace.origin.source, result.policy)
     )
     title = f"{' · '.join(names)}\n{words}"
     ax.set_title(title, loc="left", fontsize="medium", parse_math=False, usetex=False)
@@ -195,7 +190,7 @@ def _matplotlib(module: str) -> Any:
     return import_extra(f"matplotlib.{module}", "plot")
 
 
-def _check_axes(ax: Any) -> None:
+def check_axes(ax: Any) -> None:
     if not isinstance(ax, _matplotlib("axes").Axes | None):
         raise ArgumentError(f"ax must be Matplotlib axes, not {type(ax).__name__}")
 

@@ -7,15 +7,19 @@ fails in every capacity short of the least that would have changed one of the sy
 so these steps skip nothing, and reaching the boundary proves it the least.
 """
 
+from jitalloc.formats import TraceLike
+from jitalloc.traces.trace import Events
+from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
+from jitalloc.replay.outcome import Outcome, replay
+from jitalloc.support.arguments import listed, whole_number
+from jitalloc.replay.run import length_of, Setup
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jitalloc.answers.simulate import what_if_policy
 from jitalloc.errors import OutOfMemory
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.bound import lower_bound
-from jitalloc.replay.inputs import Events, TraceLike, repeatable
 from jitalloc.replay.run import Run, Setup
 from jitalloc.support.progress import progress
 from jitalloc.units import MAX_SIZE, format_size
@@ -57,7 +61,7 @@ class Search:
         """For `tune`: whether it runs on the user's device."""
         self._low = self._round(bound)
         """The capacity just above the failure that bounds the bisection."""
-        self.roomy = self.best = self._first_success()
+        self.unconstrained = self.best = self._first_success()
         """A run with room to spare, and the run in the least capacity so far."""
 
     @property
@@ -118,7 +122,7 @@ class Search:
     def scan(self) -> "Search":
         """Look for success below the boundary, from the lower bound upwards."""
         least, most = _SCAN_RUNS
-        runs = min(max(_SCAN_EVENTS // max(self.roomy.events, 1), least), most)
+        runs = min(max(_SCAN_EVENTS // max(self.unconstrained.events, 1), least), most)
         samples = min(runs // (1 if self._step else 2), _SAMPLED_RUNS)
         if self._step:
             runs = samples
@@ -153,10 +157,10 @@ class Search:
             )
         if self._step:
             words += " A larger capacity is not certain to work."
-        elif self.roomy.peak_reserved > found:
+        elif self.unconstrained.peak_reserved > found:
             words += (
                 " A larger capacity is certain to work only from "
-                f"{format_size(self.roomy.peak_reserved)} up."
+                f"{format_size(self.unconstrained.peak_reserved)} up."
             )
         recording = self._trace.origin.recording
         if recording and len(recording.failures):
@@ -171,9 +175,11 @@ def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity
     The answer is an int that a replay has verified; its `guarantee` says what is known of other
     capacities. Raises `OutOfMemory` if a setting makes the trace fail in any capacity.
     """
-    events = repeatable(trace, "min_capacity")
+    return least_capacity(ask(trace, policy))
+
+
+def least_capacity(question: Question) -> Capacity:
+    trace = question.repeatable("min_capacity").trace
     with progress("searching capacities", None) as advance:
-        search = Search(
-            events, what_if_policy(events, policy, resized=True), lower_bound(events), advance
-        )
+        search = Search(trace, question.what_if(resized=True), question.evidence.lower_bound, advance)
         return search.bisect().scan().answer()

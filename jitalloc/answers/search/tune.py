@@ -1,24 +1,21 @@
 """Searches a policy's settings for those that need the least memory."""
 
+from jitalloc.formats import TraceLike
+from jitalloc.traces.trace import Events
+from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
+from jitalloc.replay.outcome import Outcome, replay
+from jitalloc.support.arguments import listed, whole_number
+from jitalloc.replay.run import length_of, Setup
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jitalloc.answers.search.capacity import Search
 from jitalloc.answers.search.tuning import Candidate, Tuning
-from jitalloc.answers.simulate import DAMAGE_DONE, what_if_policy
 from jitalloc.errors import ArgumentError, OutOfMemory
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.bound import lower_bound
-from jitalloc.replay.inputs import (
-    Events,
-    TraceLike,
-    as_capacity,
-    listed,
-    recorded_capacity,
-    repeatable,
-)
 from jitalloc.support.progress import counted, progress
 from jitalloc.support.threads import threads
 from jitalloc.traces.trace import Stream, Trace
@@ -43,17 +40,24 @@ def tune(
     gives values to try instead, in every combination. `capacity` is the device's memory, in which
     each candidate is also run; a recorded failure gives it by default.
     """
-    given = repeatable(trace, "tune")
-    base, device = what_if_policy(given, policy, resized=True), as_capacity(capacity)
+    return tune_question(ask(trace, policy, capacity), settings, workers)
+
+
+def tune_question(
+    question: Question,
+    settings: Mapping[str, Iterable[Any]] | None = None,
+    workers: int | None = None,
+) -> Tuning:
+    evidence, events = question.evidence, question.repeatable("tune").trace
+    base, device = question.what_if(resized=True), question.capacity
     grid = None if settings is None else [base.replace(**c) for c in combinations(settings)]
-    notes, recording = given.origin.remarks(), given.origin.recording
-    events, had = given, None
-    if recording and len(recording.failures):
-        had = recorded_capacity(given)
+    notes, had = events.origin.remarks(), None
+    if evidence.failures:
+        had = evidence.capacity
         device = had if device is None else device
-        notes.append("The job may need more than this after the failure, where no recording goes.")
-        if survived := recording.failures["event"][:-1].tolist():
-            events = _without(given, survived)
+        notes.append("The recording ends at the failure, so the rest of the job may need more.")
+        if survived := list(evidence.failures)[:-1]:
+            events = _without(events, survived)
             notes.append(
                 f"Earlier failures that the program survived are left out: {len(survived)}."
             )
@@ -61,9 +65,8 @@ def tune(
     searches = _explore(events, base, grid, device, workers)
     ranked = sorted(searches, key=lambda policy: _rank(searches[policy], base))
     candidates = {policy: _candidate(searches[policy]) for policy in ranked}
-    began_late = recording and len(recording.start_blocks)
-    if began_late and had and base in searches and searches[base].runs_in(had):
-        notes.append(DAMAGE_DONE)
+    if evidence.old_blocks and had and base in searches and searches[base].runs_in(had):
+        notes.append(FAILURE_NEEDS_OLD_LAYOUT)
     delays = any("free_requested" in chunk.columns for chunk in itertools.islice(events, 1))
     bound = searches[ranked[0]].bound
     return Tuning(
@@ -84,7 +87,7 @@ def _explore(
         except OutOfMemory:
             return None
         found.fits = None if device is None else found.runs_in(device)
-        return found.bisect(_TOLERANCE if found.roomy.events > _LONG_TRACE else 0)
+        return found.bisect(_TOLERANCE if found.unconstrained.events > _LONG_TRACE else 0)
 
     def best() -> Policy:
         return min(searches.values(), key=lambda found: _rank(found, base)).policy
@@ -111,7 +114,7 @@ def _rank(search: Search, base: Policy) -> tuple[bool, int, int, int]:
 
 
 def _candidate(search: Search) -> Candidate:
-    costs = search.roomy.peak_reserved, search.best.system_calls, search.best.retries
+    costs = search.unconstrained.peak_reserved, search.best.system_calls, search.best.retries
     return Candidate(search.policy, search.capacity, *costs, search.fits)
 
 

@@ -102,7 +102,7 @@ class Tuning(Answer, Sequence[Candidate]):
                 format_size(candidate.peak_reserved),
                 f"{candidate.system_calls:,}",
                 f"{candidate.retries:,}",
-                (str(candidate.policy).partition(" ")[2] or "defaults")
+                (candidate.policy.conf or "defaults")
                 + " (present)" * (candidate == self.baseline)
                 + ", fails" * (candidate.fits is False and bool(self[0].fits)),
             )

@@ -1,5 +1,13 @@
 """Many replays, in parallel, into one table."""
 
+from jitalloc.formats import is_one_trace
+from jitalloc.replay.bound import lower_bound
+from jitalloc.formats import TraceLike
+from jitalloc.traces.trace import Events
+from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
+from jitalloc.replay.outcome import Outcome, replay
+from jitalloc.support.arguments import listed, whole_number
+from jitalloc.replay.run import length_of, Setup
 import hashlib
 import itertools
 import os
@@ -7,19 +15,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jitalloc.answers.search.tune import combinations
-from jitalloc.answers.simulate import what_if_policy
 from jitalloc.answers.sweep.workers import Job, outcomes
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import BUILT_IN, MODELS, PolicyLike
-from jitalloc.replay.inputs import (
-    Events,
-    TraceLike,
-    as_capacity,
-    length_of,
-    listed,
-    repeatable,
-)
 from jitalloc.support.progress import progress
 from jitalloc.traces.trace import Stream, Trace
 from jitalloc.units import Size
@@ -53,11 +52,11 @@ def sweep(
     limits = [as_capacity(capacity) for capacity in listed(capacities)]
     table = SweepTable(output)
     jobs, keys = [], []
-    for number, (name, trace) in enumerate(named.items()):
-        digest = _digest(trace) if output else name
-        varied = _varied(trace, chosen, settings or {}, resized=any(limits))
+    for number, (name, question) in enumerate(named.items()):
+        digest = _digest(question.trace) if output else name
+        varied = _varied(question, chosen, settings or {}, resized=any(limits))
         for policy, capacity in itertools.product(varied, limits):
-            code = "" if isinstance(policy.model, BUILT_IN) else policy.model.loop().digest
+            code = "" if type(policy.model) in BUILT_IN else policy.model.loop().digest
             key = hashlib.sha256(repr((digest, policy, code, capacity)).encode()).hexdigest()[:20]
             keys.append((name, policy, capacity, key))
             if not table.has(key):
@@ -65,7 +64,7 @@ def sweep(
 
     with progress("sweeping", len(jobs)) as advance, table.saving():
         work = [job for _, job in jobs]
-        for at, figures in outcomes(list(named.values()), work, executor, workers):
+        for at, figures in outcomes([q.evidence for q in named.values()], work, executor, workers):
             table.add(*jobs[at][0], figures)
             advance(1)
     return table.select([(name, key) for name, *_, key in keys])
@@ -83,23 +82,22 @@ def compare(
     return sweep(trace, policies, [capacity], **options)
 
 
-def _named(traces: Any) -> dict[str, Events]:
-    if isinstance(traces, Mapping) and "op" not in traces and "segments" not in traces:
-        return {str(name): repeatable(trace, "sweep") for name, trace in traces.items()}
-    whole = (Trace, Stream, str, os.PathLike)
-    several = isinstance(traces, list | tuple) and all(isinstance(item, whole) for item in traces)
-    named: dict[str, Events] = {}
-    for trace in traces if several else [traces]:
-        events = repeatable(trace, "sweep")
-        name = events.origin.source
-        named[f"{name} ({len(named) + 1})" if name in named else name] = events
+def _named(traces: Any) -> dict[str, Question]:
+    traces = [traces] if is_one_trace(traces) else traces
+    if isinstance(traces, Mapping):
+        return {str(name): ask(trace).repeatable("sweep") for name, trace in traces.items()}
+    named: dict[str, Question] = {}
+    for trace in traces:
+        question = ask(trace).repeatable("sweep")
+        name = question.trace.origin.source
+        named[f"{name} ({len(named) + 1})" if name in named else name] = question
     return named
 
 
 def _varied(
-    trace: Events, policies: list[PolicyLike], settings: Mapping[str, Iterable[Any]], resized: bool
+    question: Question, policies: list[PolicyLike], settings: Mapping[str, Iterable[Any]], resized: bool
 ) -> list[Policy]:
-    bases = [what_if_policy(trace, policy, resized) for policy in policies]
+    bases = [question.about(policy).what_if(resized) for policy in policies]
     changes = combinations(settings)
     for name in settings:
         if not any(name.removeprefix(base.model.prefix) in base.settings for base in bases):

@@ -54,7 +54,7 @@ class SweepTable:
         self._rows[run] = {name: figures.get(name) for name in SCHEMA.names} | {
             "trace": trace,
             "policy": policy.name,
-            "settings": str(policy).partition(" ")[2],
+            "settings": policy.conf,
             "capacity": capacity,
             "run": run,
         }

@@ -1,5 +1,12 @@
 """Runs a sweep's replays on threads, a `concurrent.futures` executor or a Dask cluster."""
 
+from jitalloc.replay.evidence import Evidence
+from jitalloc.formats import TraceLike
+from jitalloc.traces.trace import Events
+from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
+from jitalloc.replay.outcome import Outcome, replay
+from jitalloc.support.arguments import listed, whole_number
+from jitalloc.replay.run import length_of, Setup
 import contextlib
 import functools
 import itertools
@@ -12,11 +19,9 @@ from typing import Any, NamedTuple
 
 from numba import cloudpickle
 
-from jitalloc.answers.simulate import simulate
 from jitalloc.errors import ArgumentError, import_extra
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.bound import lower_bound
-from jitalloc.replay.inputs import Events
 from jitalloc.support.threads import threads
 
 _WORKER_WAIT = 60
@@ -32,7 +37,7 @@ class Job(NamedTuple):
     capacity: int | None
 
 
-def outcomes(traces: list[Events], jobs: list[Job], executor: Any, workers: int | None) -> Outcomes:
+def outcomes(traces: list[Evidence], jobs: list[Job], executor: Any, workers: int | None) -> Outcomes:
     """The number and figures of each job, as it finishes. A job that fails gives only `error`."""
     if executor is None:
         with threads(workers) as pool:
@@ -47,15 +52,21 @@ def outcomes(traces: list[Events], jobs: list[Job], executor: Any, workers: int 
         raise ArgumentError(f"an executor is a Dask client or has `submit`, unlike {executor!r}")
 
 
-def _run(trace: Events, job: Job) -> Figures:
+_FIGURES = (
+    *("peak_requested", "peak_allocated", "peak_reserved", "failure_count", "system_calls"),
+    *("retries", "events", "internal_fragmentation", "external_fragmentation"),
+)
+
+
+def _run(evidence: Evidence, job: Job) -> Figures:
     try:
-        result = simulate(trace, job.policy, job.capacity, start="fresh")
-        bound = lower_bound(trace) if result.failure_count else result.peak_requested
+        outcome = replay(Setup(evidence.trace, job.policy, job.capacity))
+        bound = evidence.lower_bound if outcome.failure_count else outcome.peak_requested
     except Exception as error:
         return _failure(error)
-    return result.to_dict() | {
+    return {name: getattr(outcome, name) for name in _FIGURES} | {
         "lower_bound": bound,
-        "first_failure": min(result.failures, default=None),
+        "first_failure": min(outcome.failures, default=None),
     }
 
 
@@ -99,7 +110,7 @@ def _with_retries(
         yield number, _failure(outcome) if isinstance(outcome, BaseException) else outcome
 
 
-def _on_threads(pool: futures.Executor, traces: list[Events], jobs: list[Job]) -> Outcomes:
+def _on_threads(pool: futures.Executor, traces: list[Evidence], jobs: list[Job]) -> Outcomes:
     def submit(number: int) -> Any:
         with contextlib.suppress(Exception):  # its run will report it
             jobs[number].policy.compile()
@@ -110,7 +121,7 @@ def _on_threads(pool: futures.Executor, traces: list[Events], jobs: list[Job]) -
 
 
 @functools.lru_cache(maxsize=1)
-def _load(path: str) -> Events:
+def _load(path: str) -> Evidence:
     return pickle.loads(Path(path).read_bytes())
 
 
@@ -118,7 +129,7 @@ def _run_spooled(path: str, job: bytes) -> Figures:
     return _run(_load(path), pickle.loads(job))
 
 
-def _on_processes(executor: Any, traces: list[Events], jobs: list[Job]) -> Outcomes:
+def _on_processes(executor: Any, traces: list[Evidence], jobs: list[Job]) -> Outcomes:
     """Each trace goes once into a private folder, from which each worker loads it once."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jitalloc-")))
@@ -165,7 +176,7 @@ def _run_parcels(trace: _Parcel, job: _Parcel) -> Figures:
     return _run(trace.content, job.content)
 
 
-def _on_dask(client: Any, traces: list[Events], jobs: list[Job]) -> Outcomes:
+def _on_dask(client: Any, traces: list[Evidence], jobs: list[Job]) -> Outcomes:
     distributed = import_extra("distributed", "dask")
     sent: dict[int, Any] = {}
 

@@ -1,5 +1,6 @@
 """The settings of `PYTORCH_CUDA_ALLOC_CONF`, and what each version of PyTorch makes of them."""
 
+from jitalloc.policies.model import Statistics
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -83,6 +84,7 @@ class TorchCaching(Model):
     name = "torch-caching"
     unrecorded = _OUTSIDE_CONF
     device_size = "total_memory"
+    statistics = Statistics(stats.enable, stats.read)
     start = staticmethod(rules.start)
     allocate = staticmethod(rules.allocate)
     free = staticmethod(rules.free)

@@ -7,8 +7,8 @@ import numpy as np
 
 from jitalloc.compiled.jit import kernel
 from jitalloc.kit import NONE, USED, Heap, is_free, is_whole, out_of_line, pool_of
-from jitalloc.policies.model import Settings
-from jitalloc.policies.torch_caching.pools import is_large
+from jitalloc.policies.model import Holds, Settings
+from jitalloc.policies.torch_caching.pools import SMALL_SIZE, is_large
 
 GAUGES = (
     *("active", "active_bytes", "requested_bytes", "segment", "reserved_bytes"),
@@ -16,6 +16,8 @@ GAUGES = (
 )
 POOLS = ("all", "small_pool", "large_pool")
 FIELDS = ("current", "peak", "allocated", "freed")
+_UNTIL_LET_GO = {"active": "allocation", "active_bytes": "allocated_bytes"}
+"""Each gauge that falls when a free completes, and its twin that falls when the program lets go."""
 
 (
     _ACTIVE,
@@ -122,8 +124,36 @@ def count_existing(heap: Heap, settings: Settings, block: int) -> None:
         _count_splits(heap, settings, block, 1, size)
 
 
-def named(heap: Heap) -> dict[str, int]:
+def enable(heap: Heap) -> None:
+    heap.settings_record["counting"] = True
+
+
+def read(heap: Heap, holds: Holds | None) -> dict[str, int]:
     """The gauges and counters of a heap that was counting, under PyTorch's names."""
+    figures = _counted(heap)
+    # A block is allocated for as long as it is active, unless its free is delayed.
+    for name, value in list(figures.items()):
+        gauge, _, rest = name.partition(".")
+        if gauge in _UNTIL_LET_GO:
+            figures[f"{_UNTIL_LET_GO[gauge]}.{rest}"] = value
+    return dict(sorted((figures | (_until_let_go(holds) if holds else {})).items()))
+
+
+def _until_let_go(holds: Holds) -> dict[str, int]:
+    small = holds.requested <= SMALL_SIZE
+    figures: dict[str, int] = {}
+    for pool, chosen in zip(POOLS, (np.ones_like(small), small, ~small), strict=True):
+        ended = chosen & np.isfinite(holds.end)
+        order = np.argsort(np.concatenate([holds.start[chosen], holds.end[ended]]))
+        for gauge, sizes in zip(_UNTIL_LET_GO.values(), (np.sign(holds.size), holds.size), strict=True):
+            rises, falls = int(sizes[chosen].sum()), int(sizes[ended].sum())
+            peak = int(np.concatenate([sizes[chosen], -sizes[ended]])[order].cumsum().max(initial=0))
+            values = zip(FIELDS, (rises - falls, peak, rises, falls), strict=True)
+            figures |= {f"{gauge}.{pool}.{key}": value for key, value in values}
+    return figures
+
+
+def _counted(heap: Heap) -> dict[str, int]:
     record = heap.settings_record[0]
     figures: dict[str, int] = {}
     for gauge, pools in zip(GAUGES, record["gauges"].tolist(), strict=True):

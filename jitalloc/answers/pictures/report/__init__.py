@@ -1,15 +1,18 @@
 """One HTML file that says where the memory went, and which settings would help."""
 
+from jitalloc.answers.explain.explanation import Explanation, explain_outcome
+from jitalloc.answers.search.tune import tune_question
+from jitalloc.formats import TraceLike
+from jitalloc.traces.trace import Events
+from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
+from jitalloc.replay.outcome import Outcome, replay
+from jitalloc.support.arguments import listed, whole_number
+from jitalloc.replay.run import length_of, Setup
 import os
 import time
 
-from jitalloc.answers.explain.explain import Explanation, result_to_explain
-from jitalloc.answers.result import Result
-from jitalloc.answers.search.tune import tune
-from jitalloc.answers.simulate import simulate
 from jitalloc.errors import ArgumentError, OutOfMemory
 from jitalloc.policies.registry import PolicyLike
-from jitalloc.replay.inputs import TraceLike, repeatable
 from jitalloc.replay.run import Run
 from jitalloc.support.text import Section
 from jitalloc.units import Size
@@ -39,25 +42,26 @@ def report(
     if isinstance(trace, str | os.PathLike) and os.path.realpath(path_of(trace)) == target:
         raise ArgumentError(f"{path} is the trace: choose another name for the report")
     with replacing(path) as file:
-        result = simulate(repeatable(trace, "report"), policy, capacity, start=start)
-        explanation, settings = result.explain(), _settings(result, policy, capacity)
-        file.write(page(result_to_explain(result, None), explanation, settings).encode())
+        question = ask(trace, policy, capacity, start).repeatable("report")
+        outcome = question.failing_outcome()
+        explanation = explain_outcome(question, outcome)
+        file.write(page(outcome, explanation, _settings(question, outcome)).encode())
     return explanation
 
 
-def _settings(result: Result, policy: PolicyLike | None, capacity: Size | None) -> list[Section]:
+def _settings(question: Question, result: Outcome) -> list[Section]:
     if result.events > _MOST_TUNED or _seconds_to_replay(result) > _SLOWEST_TUNED:
         return [
             f"No settings were tried: hundreds of replays of these {result.events:,} events would "
             "take minutes or more. To search anyway, run jitalloc tune."
         ]
     try:
-        return tune(result._setup.trace, policy, capacity).sections()
+        return tune_question(question).sections()
     except OutOfMemory as error:
         return [f"The settings cannot be ranked: {error}."]
 
 
-def _seconds_to_replay(result: Result) -> float:
+def _seconds_to_replay(result: Outcome) -> float:
     began = time.perf_counter()
-    Run(result._setup).finish()
+    Run(result.setup).finish()
     return time.perf_counter() - began

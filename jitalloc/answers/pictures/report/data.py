@@ -4,16 +4,16 @@ The limits here keep the page under 10 MB. With every number at its longest, the
 the points and failures 2.5 MB, and the source lines 1.5 MB.
 """
 
+from jitalloc.answers.explain.sources import source_line
 import json
 from typing import Any
 
 import numpy as np
 
 from jitalloc.answers.explain.account import PARTS
-from jitalloc.answers.explain.explain import Explanation
+from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.pictures.blockmap import LEVELS, BlockMap, block_map, limit_of, shortened
-from jitalloc.answers.result import Result
-from jitalloc.replay.moment import moment_after, source_line
+from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.run import Run
 from jitalloc.traces.origin import Stack
 
@@ -32,7 +32,7 @@ def encoded(data: Any) -> str:
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def timeline_data(result: Result, explanation: Explanation) -> dict[str, Any]:
+def timeline_data(result: Outcome, explanation: Explanation) -> dict[str, Any]:
     stride, levels = _levels(result)
     failures = np.array(result.failures, np.int64)
     _, first, counts = np.unique(failures // stride, return_index=True, return_counts=True)
@@ -50,23 +50,22 @@ def timeline_data(result: Result, explanation: Explanation) -> dict[str, Any]:
     }
 
 
-def _levels(result: Result) -> tuple[int, dict[str, np.ndarray]]:
+def _levels(result: Outcome) -> tuple[int, dict[str, np.ndarray]]:
     """How many events make a point, and the most bytes after any of them."""
     if result.events > _MOST_REFINED:
         return int(result.timeline["event"][1]), result.timeline
     stride = max(-(-result.events // _POINTS), 1)
     levels = {name: np.zeros(-(-result.events // stride), np.int64) for name in LEVELS}
-    for piece in Run(result._setup).slices(record=True):
+    for piece in Run(result.setup).slices(record=True):
         points = (piece.first + np.arange(piece.rows.stop - piece.rows.start)) // stride
         for name, level in levels.items():
             np.maximum.at(level, points, piece.record[name])
     return stride, levels
 
 
-def map_data(result: Result, explanation: Explanation) -> dict[str, Any]:
-    setup, pins = result._setup, [pin.event for pin in explanation.pins]
-    moment = moment_after(setup, -1 if explanation.event is None else explanation.event)
-    drawn = block_map(moment, result.policy.model, _CELLS, pins)
+def map_data(result: Outcome, explanation: Explanation) -> dict[str, Any]:
+    setup, pins = result.setup, [pin.event for pin in explanation.pins]
+    drawn = block_map(explanation._account, _CELLS, pins)
     sources, source = _sources(drawn, setup.trace.origin.stacks)
     cells = {name: column.tolist() for name, column in drawn.cells.items() if name != "stack"}
     for name in ("stream", "private_pool"):  # a script's numbers would round a large handle

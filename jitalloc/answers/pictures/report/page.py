@@ -9,10 +9,10 @@ from string import Template
 from typing import Any
 
 from jitalloc.answers.explain.account import PARTS
-from jitalloc.answers.explain.explain import Explanation
+from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.pictures.blockmap import COLOURS, LEVELS, limit_of, shortened
 from jitalloc.answers.pictures.report.data import LONGEST_NAME, encoded, map_data, timeline_data
-from jitalloc.answers.result import Result
+from jitalloc.replay.outcome import Outcome
 from jitalloc.support.text import Code, Section, Table
 from jitalloc.units import format_size
 
@@ -21,7 +21,7 @@ _LONGEST_PARAGRAPH = 1500
 _MOST_NOTES = 30
 
 
-def page(result: Result, explanation: Explanation, settings: Sequence[Section]) -> str:
+def page(result: Outcome, explanation: Explanation, settings: Sequence[Section]) -> str:
     timeline, blocks = timeline_data(result, explanation), map_data(result, explanation)
     style = _file("page.css") + "".join(
         f":root {{ --{name}: {colour}; }} .{name} {{ color: {colour}; }}\n"
@@ -35,7 +35,7 @@ def page(result: Result, explanation: Explanation, settings: Sequence[Section]) 
         script=script,
         script_hash=_hash(script),
         data=encoded({"timeline": timeline, "map": blocks}),
-        source=_text(result._setup.trace.origin.source),
+        source=_text(result.setup.trace.origin.source),
         outcome="failed" if explanation.failed else "ran",
         moment=_moment(explanation),
         headline=_text(headline + stop.strip()),
@@ -129,7 +129,7 @@ def _account(explanation: Explanation) -> str:
     return _table((), rows, (1, 2))
 
 
-def _facts(result: Result) -> str:
+def _facts(result: Outcome) -> str:
     kind, limit = limit_of(result)
     facts = {
         "policy": _text(str(result.policy)),
@@ -150,7 +150,7 @@ def _notes(notes: Sequence[str]) -> str:
     return "".join(f"<li>{_text(note, _LONGEST_PARAGRAPH)}</li>" for note in shown)
 
 
-def _timeline_key(result: Result) -> str:
+def _timeline_key(result: Outcome) -> str:
     keys = [
         _key(part, f"{name}, peak {_size(getattr(result, f'peak_{name}'))}")
         for name, part in LEVELS.items()
@@ -163,8 +163,8 @@ def _timeline_key(result: Result) -> str:
     return "".join(keys)
 
 
-def _timeline_remarks(result: Result, timeline: dict[str, Any]) -> str:
-    remarks, recording = [], result._setup.trace.origin.recording
+def _timeline_remarks(result: Outcome, timeline: dict[str, Any]) -> str:
+    remarks, recording = [], result.setup.trace.origin.recording
     if recording and (earlier := len(recording.start_blocks)):
         remarks.append(f"It opens with the {_count(earlier, 'block')} alive when recording began.")
     if timeline["stride"] > 1:

@@ -1,18 +1,21 @@
 """Why a job ran out of memory, or where its memory went at the peak."""
 
-from dataclasses import dataclass, fields
+from jitalloc.formats import TraceLike
+from jitalloc.traces.trace import Events
+from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
+from jitalloc.replay.outcome import Outcome, replay
+from jitalloc.support.arguments import listed, whole_number
+from jitalloc.replay.run import length_of, Setup
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
-from jitalloc.answers.explain.account import PARTS, Account, Holder, Pin
+from jitalloc.answers.explain.account import PARTS, Account, Source, Pin
 from jitalloc.answers.explain.verdict import LIVE_DATA, Judge, Room
-from jitalloc.answers.result import Result
-from jitalloc.answers.simulate import simulate
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.policies.settings import whole
-from jitalloc.replay.inputs import Events, TraceLike, repeatable
 from jitalloc.replay.moment import fullest_event, moment_after
 from jitalloc.replay.run import Setup
 from jitalloc.support.text import Answer, Section, Table
@@ -41,13 +44,15 @@ class Explanation(Answer):
     free_by_stream: dict[int, int]
     pins: list[Pin]
     """The ten live blocks that keep the most free memory from going back to the system."""
-    holders: list[Holder]
+    holders: list[Source]
     """The ten source lines with the most live data."""
     notes: tuple[str, ...]
+    _account: Account = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain values for JSON."""
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+        names = [field.name for field in fields(self) if field.compare]
+        return {name: getattr(self, name) for name in names} | {
             "pins": [pin._asdict() for pin in self.pins],
             "holders": [holder._asdict() for holder in self.holders],
             "notes": list(self.notes),
@@ -95,62 +100,29 @@ def explain(
     For a recording of a failure, give the device's size as `capacity` to learn whether memory
     taken outside the allocator was the cause.
     """
-    return simulate(repeatable(trace, "explain"), policy, capacity, start=start).explain(event)
+    question = ask(trace, policy, capacity, start).repeatable("explain")
+    outcome = question.failing_outcome() if event is None else question.outcome()
+    return explain_outcome(question, outcome, event)
 
 
-def event_to_explain(result: Result, event: int | None) -> int:
-    """The given event; else the failure that ends the recording, the first failure or the peak."""
-    setup, last = result._setup, result.events - 1
-    if event is not None:
-        return whole(None, 0, last).parse("event", event)
-    recording = setup.trace.origin.recording
-    failed = recording.failures["event"][-1:].tolist() if recording else []
-    if failed and failed[0] in result.failures and failed[0] == _last_allocation(setup.trace):
-        return failed[0]  # only the unwinding follows it
-    if result.failures:
-        return result.failures[0]
-    return fullest_event(setup) if result.events else -1
-
-
-def _last_allocation(trace: Events) -> int:
-    last, first = -1, 0
-    for chunk in trace:
-        last = int((first + np.flatnonzero(chunk.op == OP_ALLOC)).max(initial=last))
-        first += len(chunk)
-    return last
-
-
-def result_to_explain(result: Result, event: int | None) -> Result:
-    """If the real job failed and this replay did not, one in the memory that the job had."""
-    trace = repeatable(result._setup.trace, "explain")
-    recording = trace.origin.recording
-    if event is not None or result.failure_count or not (recording and len(recording.failures)):
-        return result
-    if result.start == "recorded":
-        return simulate(trace, result.policy)
-    if result.match and result.capacity is None and recording.capacity is not None:
-        return simulate(trace, result.policy, recording.capacity, start="fresh")
-    return result
-
-
-def explain_result(given: Result, event: int | None) -> Explanation:
-    result = result_to_explain(given, event)
-    device = None if result is given else given.capacity
-    setup, policy = result._setup, result.policy
-    event = event_to_explain(result, event)
-    moment = moment_after(setup, event)
-    account, stacks = Account(moment, policy.model), setup.trace.origin.stacks
+def explain_outcome(question: Question, outcome: Outcome, event: int | None = None) -> Explanation:
+    """Explain one replay of the question. It replays again, up to the event."""
+    setup, model = outcome.setup, outcome.policy.model
+    moment = moment_after(setup, _event_to_explain(question, outcome, event))
+    account, stacks = Account(moment), question.trace.origin.stacks
     pins = account.pins(stacks)
-    free = account.usable if moment.failed else account.free
-    largest_free = int(moment.blocks["size"][free].max(initial=0))
 
-    judge, notes = Judge(account, pins, largest_free), list(result.notes)
+    judge, notes = Judge(account, pins), list(outcome.notes)
     if moment.failed:
-        capacity, device_free = result.capacity, _device_free(setup, event)
+        capacity, device_free = outcome.capacity, None
+        if setup.recorded and setup.capacity is None:  # it failed because the recording did
+            device_free = question.evidence.failures.get(moment.event)
         if device_free is not None:
-            capacity = moment.heap.reserved + device_free
-        limit = policy.model.limit(capacity)
-        verdict = judge.of_failure(moment.request, Room(limit, capacity, device, device_free))
+            capacity = moment.reserved + device_free
+        device = None if question.capacity == setup.capacity else question.capacity
+        enough = model.most_asked_for(moment.request)
+        room = Room(model.limit(capacity), capacity, device, device_free, enough)
+        verdict = judge.of_failure(moment.request, room)
         if verdict.cause == LIVE_DATA and device_free is not None:
             notes.append(
                 "The memory available is worked out from the recording. If the device is much "
@@ -158,28 +130,31 @@ def explain_result(given: Result, event: int | None) -> Explanation:
             )
     else:
         verdict = judge.of_peak()
-    if result.match and result.match.first_difference is not None:
-        notes.append(f"The replay departs from the recording: {result.match}.")
+    if outcome.match and outcome.match.first_difference is not None:
+        notes.append(f"The replay departs from the recording: {outcome.match}.")
     return Explanation(
         cause=verdict.cause,
         verdict=verdict.words,
-        event=event if event >= 0 else None,
+        event=moment.event if moment.event >= 0 else None,
         failed=moment.failed,
         request=moment.request,
-        reserved=moment.heap.reserved,
+        reserved=moment.reserved,
         parts=account.parts(),
-        largest_free=largest_free,
+        largest_free=account.largest_free,
         free_by_stream=account.free_by_stream(),
         pins=pins,
         holders=account.holders(stacks),
         notes=tuple(notes),
+        _account=account,
     )
 
 
-def _device_free(setup: Setup, event: int) -> int | None:
-    """What the device still had, if the replay failed here because the recording did."""
-    recording = setup.trace.origin.recording
-    if recording is None or not setup.recorded or setup.capacity is not None:
-        return None
-    free = dict(recording.failures.tolist()).get(event, UNKNOWN)
-    return None if free == UNKNOWN else free
+def _event_to_explain(question: Question, outcome: Outcome, event: int | None) -> int:
+    """The given event; else the failure that ends the recording, the first failure or the peak."""
+    if event is not None:
+        return whole_number(event, "event", 0, outcome.events - 1)
+    if (fatal := question.evidence.fatal_failure) in outcome.failures:
+        return fatal
+    if outcome.failures:
+        return outcome.failures[0]
+    return fullest_event(outcome.setup) if outcome.events else -1

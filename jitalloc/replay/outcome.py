@@ -1,0 +1,103 @@
+"""The figures of one replay."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from jitalloc.policies.policy import Policy
+from jitalloc.replay.match import Match, Matcher
+from jitalloc.replay.run import Run, Setup
+from jitalloc.traces.origin import Recording
+
+_PLACEMENTS = ("segment", "offset", "block", "reserved")
+_LEVELS = ("requested", "allocated", "reserved")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Outcome:
+    """Sizes are bytes. Only `placements` grows with the trace."""
+
+    setup: Setup
+    policy: Policy
+    capacity: int | None
+    start: str
+    """`"recorded"` or `"fresh"`."""
+    events: int
+    peak_requested: int
+    peak_allocated: int
+    peak_reserved: int
+    failure_count: int
+    failures: list[int]
+    """The indices of the first 100,000 allocations that failed."""
+    system_allocations: int
+    system_frees: int
+    retries: int
+    """How often the allocator gave its cache back to try a request again."""
+    match: Match | None
+    """How well it follows the recording, if the policy is the recorded one."""
+    notes: tuple[str, ...]
+    timeline: dict[str, np.ndarray]
+    """At most 4,096 points: the `event` at which each begins, and the most bytes `requested`,
+    `allocated` and `reserved` from then until the next."""
+    placements: dict[str, np.ndarray] | None
+    """With `record=True`: `segment`, `offset`, `block` and `reserved` after each event. The first
+    three are -1 for an event that got no block."""
+
+    @property
+    def system_calls(self) -> int:
+        """How often memory was got from the system or given back."""
+        return self.system_allocations + self.system_frees
+
+    @property
+    def internal_fragmentation(self) -> float:
+        """The share of the peak allocated that the peak requested leaves over."""
+        return 1 - self.peak_requested / self.peak_allocated if self.peak_allocated else 0.0
+
+    @property
+    def external_fragmentation(self) -> float:
+        """The share of the peak reserved that the peak allocated leaves over."""
+        return 1 - self.peak_allocated / self.peak_reserved if self.peak_reserved else 0.0
+
+
+def replay(setup: Setup, beside: Recording | None = None, record: bool = False) -> Outcome:
+    """Run a setup to its end. `beside` is a recording of the same policy, to compare it with."""
+    run, matcher = Run(setup), beside and Matcher(beside)
+    parts = defaultdict(list)
+    for piece in run.slices(record or setup.recorded):
+        if matcher and setup.recorded:
+            matcher.add(piece)
+        for name in _PLACEMENTS if record else ():
+            parts[name].append(piece.record[name].copy())
+
+    heap, capacity = run.heap, setup.capacity
+    if beside and setup.recorded and capacity is None and len(beside.failures):
+        capacity = beside.capacity
+    points = -(-run.events // heap.stride)
+    levels = heap.timeline.reshape(-1, len(_LEVELS))[:points].T.copy()
+    placements = {
+        name: np.concatenate([*parts[name], np.empty(0, np.int64)]) for name in _PLACEMENTS
+    }
+    peak_requested, peak_allocated, peak_reserved = heap.peaks()
+    return Outcome(
+        setup=setup,
+        policy=setup.policy,
+        capacity=capacity,
+        start="recorded" if setup.recorded else "fresh",
+        events=run.events,
+        peak_requested=peak_requested,
+        peak_allocated=peak_allocated,
+        peak_reserved=peak_reserved,
+        failure_count=heap.failure_count,
+        failures=heap.failures[: heap.failure_count].tolist(),
+        system_allocations=heap.system_allocations,
+        system_frees=heap.system_frees,
+        retries=heap.retries,
+        match=matcher.match(peak_reserved) if matcher else None,
+        notes=tuple(setup.trace.origin.remarks()),
+        timeline={
+            "event": np.arange(points) * heap.stride,
+            **dict(zip(_LEVELS, levels, strict=True)),
+        },
+        placements=placements if record else None,
+    )
