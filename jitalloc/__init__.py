@@ -1,76 +1,28 @@
-"""Replay allocation traces through exact, compiled models of real allocators."""
+"""Replay allocation traces through exact, compiled models of real allocators.
 
-from jitalloc import kit, memory, pools
-from jitalloc.answers.explain.explanation import Explanation, explain
-from jitalloc.answers.pictures.report import report
-from jitalloc.answers.result import Result
-from jitalloc.answers.search.capacity import min_capacity
-from jitalloc.answers.search.tune import tune
-from jitalloc.answers.search.tuning import Tuning
-from jitalloc.answers.simulate import simulate
-from jitalloc.answers.sweep.sweep import compare, sweep
-from jitalloc.errors import (
-    ArgumentError,
-    BoundsError,
-    FileError,
-    JitallocError,
-    MissingExtra,
-    OutOfMemory,
-    StateError,
-    TraceError,
-)
-from jitalloc.formats import read_trace, stream_trace
-from jitalloc.memory import Arena, Tensor
-from jitalloc.planning import Plan, plan
-from jitalloc.policies.allocator import Allocator
-from jitalloc.policies.policy import Policy
-from jitalloc.policies.registry import policy, register_policy
-from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
-from jitalloc.recording.record import record_torch
-from jitalloc.traces import workloads
-from jitalloc.traces.trace import Stream, Trace
+The public names are listed in `api.py`. They are imported on first use, so that a command that
+replays nothing does not wait for Numba.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jitalloc.api import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Allocator",
-    "Arena",
-    "ArgumentError",
-    "BoundsError",
-    "CachePool",
-    "Explanation",
-    "FileError",
-    "JitallocError",
-    "Manager",
-    "MemoryPool",
-    "MissingExtra",
-    "OutOfMemory",
-    "Plan",
-    "Policy",
-    "Result",
-    "StateError",
-    "Stream",
-    "SwapDevice",
-    "Tensor",
-    "TensorPool",
-    "Trace",
-    "TraceError",
-    "Tuning",
-    "compare",
-    "explain",
-    "kit",
-    "memory",
-    "min_capacity",
-    "plan",
-    "policy",
-    "pools",
-    "read_trace",
-    "record_torch",
-    "register_policy",
-    "report",
-    "simulate",
-    "stream_trace",
-    "sweep",
-    "tune",
-    "workloads",
-]
+
+def __getattr__(name: str) -> Any:
+    if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    api = importlib.import_module(f"{__name__}.api")
+    if name != "__all__" and name not in api.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(api, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__getattr__("__all__"), "__version__"]

@@ -230,8 +230,9 @@ class Heap(Struct):
         rows = np.flatnonzero(self.state[: self.blocks] != INVALID)
         return rows[np.lexsort((self.address[rows], self.segment_number[self.segment[rows]]))]
 
-    def block_table(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """A copy of these blocks and holes as columns."""
+    def block_table(self, rows: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """A copy of the blocks and holes as columns. `rows` are `live_rows`, if at hand."""
+        rows = self.live_rows() if rows is None else rows
         segments, state = self.segment[rows], self.state[rows]
         return {
             "segment": self.segment_number[segments],

@@ -146,7 +146,7 @@ class Allocator:
 
     def blocks(self) -> dict[str, np.ndarray]:
         """The block table: `segment`, `offset`, `size`, `requested`, `state` and `index`."""
-        return self._heap.block_table(self._heap.live_rows())
+        return self._heap.block_table()
 
     def stats(self) -> Stats:
         return stats_of(self._heap)

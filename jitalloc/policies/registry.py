@@ -1,5 +1,7 @@
 """Policies by name: the built-in ones and the user's own."""
 
+import pkgutil
+from jitalloc.policies import BUILT_IN_NAMES
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -9,14 +11,9 @@ from numba.extending import is_jitted
 
 from jitalloc.compiled.jit import recompiled
 from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.policies.bfc import Bfc
-from jitalloc.policies.binary_buddy import BinaryBuddy
 from jitalloc.policies.model import Layout, Model
-from jitalloc.policies.paddle_auto_growth import PaddleAutoGrowth
-from jitalloc.policies.paddle_buddy import PaddleBuddy
 from jitalloc.policies.pairs import parse_pairs
 from jitalloc.policies.policy import Policy
-from jitalloc.policies.tlsf import Tlsf
 from jitalloc.policies.torch_caching import TorchCaching
 from jitalloc.policies.user import Definition, user_model
 from jitalloc.support.arguments import whole_number
@@ -24,7 +21,7 @@ from jitalloc.units import parse_size
 
 DEFAULT = "paddle-buddy"
 
-BUILT_IN = (PaddleBuddy, PaddleAutoGrowth, TorchCaching, Bfc, Tlsf, BinaryBuddy)
+BUILT_IN = tuple(pkgutil.resolve_name(f"{__package__}.{path}") for path in BUILT_IN_NAMES.values())
 MODELS: dict[str, type[Model]] = {model.name: model for model in BUILT_IN}
 
 PolicyLike = Policy | str

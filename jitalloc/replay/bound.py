@@ -3,8 +3,8 @@
 import numpy as np
 
 from jitalloc.compiled.jit import entry
-from jitalloc.traces.trace import Events
 from jitalloc.support.progress import progress
+from jitalloc.traces.trace import Events
 
 
 def lower_bound(trace: Events) -> int:

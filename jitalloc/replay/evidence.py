@@ -1,6 +1,5 @@
 """What a trace's recording knows about the real run, and how to reproduce that run."""
 
-from jitalloc.replay.bound import lower_bound
 import functools
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import DEFAULT, MODELS
+from jitalloc.replay.bound import lower_bound
 from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.run import Setup
 from jitalloc.replay.start import Inconsistent

@@ -135,5 +135,3 @@ def fullest_event(setup: Setup) -> int:
         at = int(np.where(reserved == reserved.max(), allocated, -1).argmax())
         best = max(best, (int(reserved[at]), int(allocated[at]), -(piece.first + at)))
     return -best[2]
-
-

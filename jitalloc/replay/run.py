@@ -13,9 +13,9 @@ from jitalloc.engine.replay import RECORD
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.start import lay_out
 from jitalloc.replay.system import RecordedSystem
-from jitalloc.traces.trace import Events, Stream
 from jitalloc.support.progress import progress
 from jitalloc.traces.chunk import Chunk
+from jitalloc.traces.trace import Events, Stream
 
 _SLICE_SECONDS = 0.05
 """Python sees Ctrl-C only between slices, so their length adapts to take about this long."""
@@ -126,9 +126,7 @@ class Run:
         policy = self.setup.policy
         self.heap.follow_system = policy.model.ties_by_address()
         self._system = RecordedSystem(self.heap, recording, self.setup.capacity is None)
-        lay_out(
-            self.heap, policy.model, recording, head, self.lane_of, self.setup.oldest_first
-        )
+        lay_out(self.heap, policy.model, recording, head, self.lane_of, self.setup.oldest_first)
         return itertools.chain(head, chunks), len(recording.start_blocks)
 
     def _admit(self, chunk: Chunk) -> np.ndarray | None:

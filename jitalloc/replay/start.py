@@ -1,7 +1,5 @@
 """Fills a heap with the segments and blocks that a recording started with."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,14 +9,12 @@ from jitalloc.compiled.jit import entry
 from jitalloc.compiled.struct import pointer_as
 from jitalloc.engine.blocks import shelve
 from jitalloc.engine.heap import FREE, HEAP, HOLE, NONE, SEGMENT_ALIGNMENT, USED, Heap
-from jitalloc.engine.system import System
 from jitalloc.errors import TraceError
 from jitalloc.policies.model import Model
+from jitalloc.replay.system import UNRECORDED
 from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.origin import Recording
 from jitalloc.units import MAX_SIZE
-
-from jitalloc.replay.system import UNRECORDED
 
 
 class Inconsistent(TraceError):

@@ -2,21 +2,12 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.compiled.jit import entry
-from jitalloc.compiled.struct import pointer_as
-from jitalloc.engine.blocks import shelve
-from jitalloc.engine.heap import FREE, HEAP, HOLE, NONE, SEGMENT_ALIGNMENT, USED, Heap
+from jitalloc.engine.heap import SEGMENT_ALIGNMENT, Heap
 from jitalloc.engine.system import System
-from jitalloc.errors import TraceError
-from jitalloc.policies.model import Model
-from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.origin import Recording
-from jitalloc.units import MAX_SIZE
 
 UNRECORDED = 1 << 58
 """Where segments go that the recording does not have, so that they match no address in it."""
@@ -69,5 +60,3 @@ class RecordedSystem(System):
             return addresses[-1], 0
         address, self._next = self._next, self._next + size + -size % SEGMENT_ALIGNMENT
         return address, 0
-
-

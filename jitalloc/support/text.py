@@ -3,7 +3,7 @@
 import html
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _WIDTH = 100
 
@@ -78,8 +78,25 @@ class Answer:
     def sections(self) -> list[Section]:
         raise NotImplementedError
 
+    def to_dict(self) -> dict[str, Any]:
+        """The same as plain values for JSON."""
+        raise NotImplementedError
+
     def __repr__(self) -> str:
         return as_text(self.sections())
 
     def _repr_html_(self) -> str:
         return as_html(self.sections())
+
+
+class Reply(Answer):
+    """An answer that is only ever printed."""
+
+    def __init__(self, data: dict[str, Any], *sections: Section) -> None:
+        self._data, self._sections = data, list(sections)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._data
+
+    def sections(self) -> list[Section]:
+        return self._sections

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.policies.model import Model
-from jitalloc.replay.moment import Moment
 from jitalloc.answers.explain.sources import source_line
+from jitalloc.replay.moment import Moment
 from jitalloc.traces.origin import Stack
 
 PARTS = {

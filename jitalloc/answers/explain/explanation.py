@@ -1,25 +1,17 @@
 """Why a job ran out of memory, or where its memory went at the peak."""
 
-from jitalloc.formats import TraceLike
-from jitalloc.traces.trace import Events
-from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.support.arguments import listed, whole_number
-from jitalloc.replay.run import length_of, Setup
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import numpy as np
-
-from jitalloc.answers.explain.account import PARTS, Account, Source, Pin
+from jitalloc.answers.explain.account import PARTS, Account, Pin, Source
 from jitalloc.answers.explain.verdict import LIVE_DATA, Judge, Room
-from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
-from jitalloc.policies.settings import whole
 from jitalloc.replay.moment import fullest_event, moment_after
-from jitalloc.replay.run import Setup
+from jitalloc.replay.outcome import Outcome
+from jitalloc.replay.question import Question, ask
+from jitalloc.support.arguments import whole_number
 from jitalloc.support.text import Answer, Section, Table
-from jitalloc.traces.origin import UNKNOWN
 from jitalloc.units import Size, format_size
 
 _PRINTED = 5

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jitalloc.answers.explain.account import Account, Pin
-from jitalloc.units import MiB, format_size
+from jitalloc.units import format_size
 
 LIVE_DATA, FRAGMENTATION, STREAMS = "live data", "fragmentation", "streams"
 OUTSIDE, SETTING, IDLE = "outside", "setting", "idle"

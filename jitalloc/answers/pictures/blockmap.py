@@ -12,8 +12,6 @@ import numpy as np
 
 from jitalloc.answers.explain.account import PARTS, Account
 from jitalloc.replay.outcome import Outcome
-from jitalloc.policies.model import Model
-from jitalloc.replay.moment import Moment
 from jitalloc.support.text import printable
 
 COLOURS = {

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jitalloc.answers.explain.account import PARTS, Account
-from jitalloc.answers.explain.explanation import event_to_explain, result_to_explain
 from jitalloc.answers.pictures.blockmap import (
     COLOURS,
     HOLE_EDGE,
@@ -17,9 +16,8 @@ from jitalloc.answers.pictures.blockmap import (
     limit_of,
     shortened,
 )
-from jitalloc.replay.outcome import Outcome
 from jitalloc.errors import ArgumentError, import_extra
-from jitalloc.replay.moment import moment_after
+from jitalloc.replay.outcome import Outcome
 from jitalloc.units import format_size
 
 _CELLS = 5000
@@ -175,9 +173,7 @@ def _in_bytes(ax: Any, name: str) -> None:
 
 
 def _caption(ax: Any, result: Outcome, words: str) -> None:
-    names = (
-        shortened(str(name), 60) for name in (result.setup.trace.origin.source, result.policy)
-    )
+    names = (shortened(str(name), 60) for name in (result.setup.trace.origin.source, result.policy))
     title = f"{' · '.join(names)}\n{words}"
     ax.set_title(title, loc="left", fontsize="medium", parse_math=False, usetex=False)
     if ax.get_legend_handles_labels()[0]:

@@ -7,21 +7,17 @@ fails in every capacity short of the least that would have changed one of the sy
 so these steps skip nothing, and reaching the boundary proves it the least.
 """
 
-from jitalloc.formats import TraceLike
-from jitalloc.traces.trace import Events
-from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.support.arguments import listed, whole_number
-from jitalloc.replay.run import length_of, Setup
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jitalloc.errors import OutOfMemory
+from jitalloc.formats import TraceLike
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
-from jitalloc.replay.bound import lower_bound
+from jitalloc.replay.question import Question, ask
 from jitalloc.replay.run import Run, Setup
 from jitalloc.support.progress import progress
+from jitalloc.traces.trace import Events
 from jitalloc.units import MAX_SIZE, format_size
 
 _SCAN_EVENTS = 20_000_000
@@ -181,5 +177,7 @@ def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity
 def least_capacity(question: Question) -> Capacity:
     trace = question.repeatable("min_capacity").trace
     with progress("searching capacities", None) as advance:
-        search = Search(trace, question.what_if(resized=True), question.evidence.lower_bound, advance)
+        search = Search(
+            trace, question.what_if(resized=True), question.evidence.lower_bound, advance
+        )
         return search.bisect().scan().answer()

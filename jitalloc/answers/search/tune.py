@@ -1,11 +1,5 @@
 """Searches a policy's settings for those that need the least memory."""
 
-from jitalloc.formats import TraceLike
-from jitalloc.traces.trace import Events
-from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.support.arguments import listed, whole_number
-from jitalloc.replay.run import length_of, Setup
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -13,12 +7,15 @@ from typing import Any
 from jitalloc.answers.search.capacity import Search
 from jitalloc.answers.search.tuning import Candidate, Tuning
 from jitalloc.errors import ArgumentError, OutOfMemory
+from jitalloc.formats import TraceLike
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.bound import lower_bound
+from jitalloc.replay.question import FAILURE_NEEDS_OLD_LAYOUT, Question, ask
+from jitalloc.support.arguments import listed
 from jitalloc.support.progress import counted, progress
 from jitalloc.support.threads import threads
-from jitalloc.traces.trace import Stream, Trace
+from jitalloc.traces.trace import Events, Stream, Trace
 from jitalloc.units import Size
 
 _LONG_TRACE = 100_000

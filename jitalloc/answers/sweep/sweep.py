@@ -1,13 +1,5 @@
 """Many replays, in parallel, into one table."""
 
-from jitalloc.formats import is_one_trace
-from jitalloc.replay.bound import lower_bound
-from jitalloc.formats import TraceLike
-from jitalloc.traces.trace import Events
-from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.support.arguments import listed, whole_number
-from jitalloc.replay.run import length_of, Setup
 import hashlib
 import itertools
 import os
@@ -17,10 +9,14 @@ from typing import TYPE_CHECKING, Any
 from jitalloc.answers.search.tune import combinations
 from jitalloc.answers.sweep.workers import Job, outcomes
 from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.formats import TraceLike, is_one_trace
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import BUILT_IN, MODELS, PolicyLike
+from jitalloc.replay.question import Question, as_capacity, ask
+from jitalloc.replay.run import length_of
+from jitalloc.support.arguments import listed
 from jitalloc.support.progress import progress
-from jitalloc.traces.trace import Stream, Trace
+from jitalloc.traces.trace import Events
 from jitalloc.units import Size
 
 if TYPE_CHECKING:
@@ -95,7 +91,10 @@ def _named(traces: Any) -> dict[str, Question]:
 
 
 def _varied(
-    question: Question, policies: list[PolicyLike], settings: Mapping[str, Iterable[Any]], resized: bool
+    question: Question,
+    policies: list[PolicyLike],
+    settings: Mapping[str, Iterable[Any]],
+    resized: bool,
 ) -> list[Policy]:
     bases = [question.about(policy).what_if(resized) for policy in policies]
     changes = combinations(settings)

@@ -1,12 +1,5 @@
 """Runs a sweep's replays on threads, a `concurrent.futures` executor or a Dask cluster."""
 
-from jitalloc.replay.evidence import Evidence
-from jitalloc.formats import TraceLike
-from jitalloc.traces.trace import Events
-from jitalloc.replay.question import Question, ask, as_capacity, FAILURE_NEEDS_OLD_LAYOUT
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.support.arguments import listed, whole_number
-from jitalloc.replay.run import length_of, Setup
 import contextlib
 import functools
 import itertools
@@ -21,7 +14,9 @@ from numba import cloudpickle
 
 from jitalloc.errors import ArgumentError, import_extra
 from jitalloc.policies.policy import Policy
-from jitalloc.replay.bound import lower_bound
+from jitalloc.replay.evidence import Evidence
+from jitalloc.replay.outcome import replay
+from jitalloc.replay.run import Setup
 from jitalloc.support.threads import threads
 
 _WORKER_WAIT = 60
@@ -37,7 +32,9 @@ class Job(NamedTuple):
     capacity: int | None
 
 
-def outcomes(traces: list[Evidence], jobs: list[Job], executor: Any, workers: int | None) -> Outcomes:
+def outcomes(
+    traces: list[Evidence], jobs: list[Job], executor: Any, workers: int | None
+) -> Outcomes:
     """The number and figures of each job, as it finishes. A job that fails gives only `error`."""
     if executor is None:
         with threads(workers) as pool:

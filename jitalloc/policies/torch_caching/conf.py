@@ -1,6 +1,5 @@
 """The settings of `PYTORCH_CUDA_ALLOC_CONF`, and what each version of PyTorch makes of them."""
 
-from jitalloc.policies.model import Statistics
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -8,7 +7,7 @@ from typing import Any
 
 from jitalloc.errors import ArgumentError
 from jitalloc.kit import NO_LIMIT, Heap
-from jitalloc.policies.model import Layout, Model, Paging
+from jitalloc.policies.model import Layout, Model, Paging, Statistics
 from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.settings import Setting, flag, mebibytes, real, size
 from jitalloc.policies.torch_caching import pools, rules, stats

@@ -145,9 +145,13 @@ def _until_let_go(holds: Holds) -> dict[str, int]:
     for pool, chosen in zip(POOLS, (np.ones_like(small), small, ~small), strict=True):
         ended = chosen & np.isfinite(holds.end)
         order = np.argsort(np.concatenate([holds.start[chosen], holds.end[ended]]))
-        for gauge, sizes in zip(_UNTIL_LET_GO.values(), (np.sign(holds.size), holds.size), strict=True):
+        for gauge, sizes in zip(
+            _UNTIL_LET_GO.values(), (np.sign(holds.size), holds.size), strict=True
+        ):
             rises, falls = int(sizes[chosen].sum()), int(sizes[ended].sum())
-            peak = int(np.concatenate([sizes[chosen], -sizes[ended]])[order].cumsum().max(initial=0))
+            peak = int(
+                np.concatenate([sizes[chosen], -sizes[ended]])[order].cumsum().max(initial=0)
+            )
             values = zip(FIELDS, (rises - falls, peak, rises, falls), strict=True)
             figures |= {f"{gauge}.{pool}.{key}": value for key, value in values}
     return figures

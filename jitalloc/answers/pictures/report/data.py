@@ -4,7 +4,6 @@ The limits here keep the page under 10 MB. With every number at its longest, the
 the points and failures 2.5 MB, and the source lines 1.5 MB.
 """
 
-from jitalloc.answers.explain.sources import source_line
 import json
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from jitalloc.answers.explain.account import PARTS
 from jitalloc.answers.explain.explanation import Explanation
+from jitalloc.answers.explain.sources import source_line
 from jitalloc.answers.pictures.blockmap import LEVELS, BlockMap, block_map, limit_of, shortened
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.run import Run

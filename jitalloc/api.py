@@ -1,0 +1,75 @@
+"""The public names of `jitalloc`."""
+
+from jitalloc import kit, memory, pools
+from jitalloc.answers.explain.explanation import Explanation, explain
+from jitalloc.answers.pictures.report.report import report
+from jitalloc.answers.result import Result
+from jitalloc.answers.search.capacity import min_capacity
+from jitalloc.answers.search.tune import tune
+from jitalloc.answers.search.tuning import Tuning
+from jitalloc.answers.simulate import simulate
+from jitalloc.answers.sweep.sweep import compare, sweep
+from jitalloc.errors import (
+    ArgumentError,
+    BoundsError,
+    FileError,
+    JitallocError,
+    MissingExtra,
+    OutOfMemory,
+    StateError,
+    TraceError,
+)
+from jitalloc.formats import read_trace, stream_trace
+from jitalloc.memory import Arena, Tensor
+from jitalloc.planning import Plan, plan
+from jitalloc.policies.allocator import Allocator
+from jitalloc.policies.policy import Policy
+from jitalloc.policies.registry import policy, register_policy
+from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
+from jitalloc.recording.record import record_torch
+from jitalloc.traces import workloads
+from jitalloc.traces.trace import Stream, Trace
+
+
+__all__ = [
+    "Allocator",
+    "Arena",
+    "ArgumentError",
+    "BoundsError",
+    "CachePool",
+    "Explanation",
+    "FileError",
+    "JitallocError",
+    "Manager",
+    "MemoryPool",
+    "MissingExtra",
+    "OutOfMemory",
+    "Plan",
+    "Policy",
+    "Result",
+    "StateError",
+    "Stream",
+    "SwapDevice",
+    "Tensor",
+    "TensorPool",
+    "Trace",
+    "TraceError",
+    "Tuning",
+    "compare",
+    "explain",
+    "kit",
+    "memory",
+    "min_capacity",
+    "plan",
+    "policy",
+    "pools",
+    "read_trace",
+    "record_torch",
+    "register_policy",
+    "report",
+    "simulate",
+    "stream_trace",
+    "sweep",
+    "tune",
+    "workloads",
+]

@@ -1,0 +1,27 @@
+"""Write any trace as Parquet, which keeps everything, or as CSV."""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from typing import Any
+
+import jitalloc as ja
+from jitalloc.cli import inputs, options
+from jitalloc.policies.pairs import parse_pairs
+from jitalloc.support.text import Answer, Reply, Section, Table
+from jitalloc.units import format_size, parse_size
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.file(parser)
+    options.output(parser, "a .parquet, .csv or .csv.gz file")
+
+
+def run(arguments: Namespace) -> Answer:
+    path = inputs.output_path(arguments)
+    if path is None:
+        raise ja.ArgumentError("name the file to write: jitalloc convert FILE OUTPUT")
+    trace = inputs.read(arguments, arguments.file)
+    trace.write(path)
+    notes = trace.origin.remarks()
+    data = {"output": path, "format": trace.origin.format, "notes": notes}
+    return Reply(data, f"Wrote {path}", *notes)

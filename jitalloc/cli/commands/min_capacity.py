@@ -1,0 +1,29 @@
+"""Find the smallest device on which a trace runs."""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from typing import Any
+
+import jitalloc as ja
+from jitalloc.cli import inputs, options
+from jitalloc.policies.pairs import parse_pairs
+from jitalloc.support.text import Answer, Reply, Section, Table
+from jitalloc.units import format_size, parse_size
+
+ALIASES = ["min_capacity"]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.file(parser)
+    options.policy(parser)
+
+
+def run(arguments: Namespace) -> Answer:
+    from jitalloc.answers.search.capacity import least_capacity
+    from jitalloc.replay.question import ask
+
+    question = ask(*inputs.trace_and_policy(arguments))
+    found, notes = least_capacity(question), question.trace.origin.remarks()
+    policy = question.what_if(resized=True)
+    data = {"policy": str(policy), "min_capacity": int(found), "notes": notes}
+    return Reply(data | vars(found), f"{policy}: {found.guarantee}", *notes)

@@ -1,0 +1,43 @@
+"""Give each buffer of a MiniMalloc CSV, or of any trace, a place in one block of memory."""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from typing import Any
+
+import jitalloc as ja
+from jitalloc.cli import inputs, options
+from jitalloc.policies.pairs import parse_pairs
+from jitalloc.support.text import Answer, Reply, Section, Table
+from jitalloc.units import format_size, parse_size
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.file(parser)
+    options.output(parser, "write the plan as MiniMalloc's CSV")
+    parser.add_argument("--planner", help="basic, greedy or search")
+    parser.add_argument("--time-limit", type=float, default=0, metavar="SECONDS", help="to search")
+    parser.add_argument("--alignment", default=1, metavar="SIZE", help="of every offset")
+    parser.add_argument("--capacity", metavar="SIZE", help="stop searching once the plan fits")
+
+
+def run(arguments: Namespace) -> Answer:
+    from jitalloc.planning.buffers import read_buffers
+    from jitalloc.formats.tables import minimalloc
+
+    path, trace = inputs.output_path(arguments), inputs.read(arguments, arguments.file)
+    if trace.origin.format == "minimalloc":
+        ids, lower, upper, size = minimalloc.read_lifetimes(inputs.source(arguments.file))
+    else:
+        lower, upper, size = read_buffers(trace, None, None)
+        ids = [str(event) for event in lower.tolist()]
+    names = ("alignment", "planner", "time_limit", "capacity")
+    found = ja.plan(lower, upper, size, **{name: getattr(arguments, name) for name in names})
+    data = {name: getattr(found, name) for name in ("size", "lower_bound", "efficiency", "optimal")}
+    lines = [repr(found).strip("<>"), *trace.origin.remarks()]
+    if arguments.capacity is not None:
+        data["fits"] = found.size <= parse_size(arguments.capacity)
+        lines.append(f"It {'fits' if data['fits'] else 'does not fit'} in {arguments.capacity}.")
+    if path:
+        minimalloc.write_plan(path, ids, lower, upper, size, found.offsets)
+        lines.append(f"Wrote {path}")
+    return Reply(data | {"offsets": found.offsets.tolist()}, *lines)

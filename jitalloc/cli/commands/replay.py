@@ -1,0 +1,19 @@
+"""Replay a trace through an allocator."""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from typing import Any
+
+import jitalloc as ja
+from jitalloc.cli import inputs, options
+from jitalloc.policies.pairs import parse_pairs
+from jitalloc.support.text import Answer, Reply, Section, Table
+from jitalloc.units import format_size, parse_size
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.question(parser)
+
+
+def run(arguments: Namespace) -> Answer:
+    return ja.simulate(*inputs.trace_and_policy(arguments), arguments.capacity, start=arguments.start)

@@ -1,0 +1,23 @@
+"""Write the verdict, timeline, block map and best settings as one HTML file."""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from typing import Any
+
+import jitalloc as ja
+from jitalloc.cli import inputs, options
+from jitalloc.policies.pairs import parse_pairs
+from jitalloc.support.text import Answer, Reply, Section, Table
+from jitalloc.units import format_size, parse_size
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.question(parser)
+    options.output(parser, "the HTML file (default: jitalloc-report.html)")
+
+
+def run(arguments: Namespace) -> Answer:
+    path = inputs.output_path(arguments) or "jitalloc-report.html"
+    trace, policy = inputs.trace_and_policy(arguments)
+    explanation = ja.report(trace, path, policy, arguments.capacity, start=arguments.start)
+    return Reply({"output": path} | explanation.to_dict(), explanation.verdict, f"Wrote {path}")

@@ -1,0 +1,49 @@
+"""Replay traces under every combination of policies, settings and capacities."""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from typing import Any
+
+import jitalloc as ja
+from jitalloc.cli import inputs, options
+from jitalloc.policies.pairs import parse_pairs
+from jitalloc.support.text import Answer, Reply, Section, Table
+from jitalloc.units import format_size, parse_size
+
+
+def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:
+    options.file(parser, count)
+    options.policy(parser, "append", "all")
+    options.capacity(parser, "append")
+    parser.add_argument("--workers", type=int, help="threads (default: one for each core)")
+    parser.add_argument("-o", "--output", help="a .parquet or .csv file to save to and resume from")
+    parser.epilog = "Repeat --policy, --capacity, or --set with one key, to try each value."
+
+
+def run(arguments: Namespace) -> Answer:
+    inputs.load_plugins(arguments)
+    settings = defaultdict(list)
+    for name, value in (pair for text in arguments.set for pair in parse_pairs(text).items()):
+        settings[name].append(value)
+    traces = [inputs.read(arguments, file) for file in arguments.file]
+    how = {"settings": settings, "workers": arguments.workers, "output": arguments.output}
+    rows = ja.sweep(traces, arguments.policy, arguments.capacity, **how).to_pylist()
+    sections: list[Section] = []
+    for name, trace in zip(dict.fromkeys(row["trace"] for row in rows), traces, strict=True):
+        runs = [row for row in rows if row["trace"] == name]
+        bound = format_size(max(row["lower_bound"] or 0 for row in runs))
+        header = ("policy", "capacity", "peak reserved", "failures", "system calls")
+        sections.append(f"{name}: live data peaks at {bound}, the lower bound. All start fresh.")
+        sections.append(Table([_cells(row) for row in runs], header, range(1, 5)))
+        sections += [f"{row['policy']}: {row['error']}" for row in runs if row["error"]]
+        sections += trace.origin.remarks()
+    return Reply({"runs": rows}, *sections)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    capacity = "no limit" if row["capacity"] is None else format_size(row["capacity"])
+    figures = ["error"] * 3
+    if not row["error"]:
+        counts = (f"{row[name]:,}" for name in ("failure_count", "system_calls"))
+        figures = [format_size(row["peak_reserved"]), *counts]
+    return [f"{row['policy']} {row['settings']}", capacity, *figures]

@@ -1,0 +1,63 @@
+"""Turns parsed options into the library's arguments."""
+
+import importlib.util
+import io
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jitalloc as ja
+
+if TYPE_CHECKING:
+    from jitalloc.traces.trace import Events
+
+
+def output_path(arguments: Namespace) -> str | None:
+    if arguments.target and arguments.output:
+        raise ja.ArgumentError("the output is given twice")
+    path = arguments.target or arguments.output
+    if path and os.path.realpath(path) == os.path.realpath(arguments.file):
+        raise ja.ArgumentError(f"{path} is the input: choose another name for the output")
+    return path
+
+
+def read(arguments: Namespace, file: str) -> "Events":
+    if arguments.stream and file == "-":
+        raise ja.ArgumentError("standard input cannot be streamed, since it is read only once")
+    if arguments.stream:
+        return ja.stream_trace(file)
+    device = arguments.device
+    device = int(device) if device and device.isdecimal() else device
+    return ja.read_trace(source(file), device)
+
+
+def source(file: str) -> Any:
+    """What `read_trace` takes for a FILE argument."""
+    return sys.stdin.buffer if file == "-" else file
+
+
+def trace_and_policy(arguments: Namespace) -> tuple["Events", "ja.Policy | None"]:
+    """The policy is None if neither `--policy` nor `--set` is given."""
+    from jitalloc.replay.question import ask
+
+    load_plugins(arguments)
+    policy = arguments.policy and ja.policy(arguments.policy)  # refuse a bad name before reading
+    trace = read(arguments, arguments.file)
+    for text in arguments.set:
+        policy = ja.policy(policy or ask(trace).named, text)
+    return trace, policy
+
+
+def load_plugins(arguments: Namespace) -> None:
+    for number, file in enumerate(arguments.plugin):
+        name = f"jitalloc_plugin_{number}_{Path(file).stem}"
+        spec = importlib.util.spec_from_file_location(name, os.path.abspath(file))
+        if spec is None or spec.loader is None or not os.path.isfile(file):
+            raise ja.FileError(f"{file} is not a Python file")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except Exception as error:
+            raise ja.ArgumentError(f"{file} raised {type(error).__name__}: {error}") from error

@@ -1,0 +1,54 @@
+"""The options that several commands share."""
+
+from argparse import ArgumentParser
+
+from jitalloc.policies import BUILT_IN_NAMES
+
+
+def file(parser: ArgumentParser, count: str | None = None) -> None:
+    parser.add_argument("file", nargs=count, metavar="FILE", help="a trace; - is standard input")
+    parser.add_argument("--device", help="such as 1, cuda:1 or cpu, if the file has several")
+    parser.add_argument(
+        "--stream", action="store_true", help="read a Parquet or CSV file a batch at a time"
+    )
+
+
+def policy(parser: ArgumentParser, action: str = "store", default: str = "the recorded one") -> None:
+    names = f"{', '.join(BUILT_IN_NAMES)} (default: {default})"
+    parser.add_argument("--policy", action=action, metavar="NAME", help=names)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a setting, or the text of PYTORCH_CUDA_ALLOC_CONF; may be repeated",
+    )
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="run a Python file of yours that registers policies",
+    )
+
+
+def capacity(parser: ArgumentParser, action: str = "store") -> None:
+    parser.add_argument("--capacity", action=action, metavar="SIZE", help="such as 24GiB")
+
+
+def question(parser: ArgumentParser, count: str | None = None) -> None:
+    """A trace, a policy, a capacity and a start."""
+    file(parser, count)
+    policy(parser)
+    capacity(parser)
+    parser.add_argument(
+        "--start",
+        default="auto",
+        metavar="HOW",
+        help="where the blocks that are older than the recording go: auto, recorded or fresh",
+    )
+
+
+def output(parser: ArgumentParser, text: str) -> None:
+    parser.add_argument("target", nargs="?", metavar="OUTPUT", help=text)
+    parser.add_argument("-o", "--output", "--out", help="the same, as an option")
