@@ -30,7 +30,6 @@ from jitalloc.recording.record import record_torch
 from jitalloc.traces import workloads
 from jitalloc.traces.trace import Stream, Trace
 
-
 __all__ = [
     "Allocator",
     "Arena",

@@ -1,7 +1,6 @@
 """Turns parsed options into the library's arguments."""
 
 import importlib.util
-import io
 import os
 import sys
 from argparse import Namespace

@@ -13,7 +13,9 @@ def file(parser: ArgumentParser, count: str | None = None) -> None:
     )
 
 
-def policy(parser: ArgumentParser, action: str = "store", default: str = "the recorded one") -> None:
+def policy(
+    parser: ArgumentParser, action: str = "store", default: str = "the recorded one"
+) -> None:
     names = f"{', '.join(BUILT_IN_NAMES)} (default: {default})"
     parser.add_argument("--policy", action=action, metavar="NAME", help=names)
     parser.add_argument(

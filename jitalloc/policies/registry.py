@@ -1,8 +1,7 @@
 """Policies by name: the built-in ones and the user's own."""
 
-import pkgutil
-from jitalloc.policies import BUILT_IN_NAMES
 import inspect
+import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from numba.extending import is_jitted
 
 from jitalloc.compiled.jit import recompiled
 from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.model import Layout, Model
 from jitalloc.policies.pairs import parse_pairs
 from jitalloc.policies.policy import Policy

@@ -69,7 +69,9 @@ def ramp(path):
 
 @pytest.fixture
 def untuned(monkeypatch):
-    monkeypatch.setattr(import_module("jitalloc.answers.pictures.report.report"), "_MOST_TUNED", 100)
+    monkeypatch.setattr(
+        import_module("jitalloc.answers.pictures.report.report"), "_MOST_TUNED", 100
+    )
 
 
 def figures(path):
@@ -287,7 +289,9 @@ def test_a_stream_that_is_slow_to_read_is_not_tuned(path, monkeypatch):
         time.sleep(0.02)
         yield {"op": ["alloc"], "id": [0], "size": [MiB]}
 
-    monkeypatch.setattr(import_module("jitalloc.answers.pictures.report.report"), "_SLOWEST_TUNED", 0.01)
+    monkeypatch.setattr(
+        import_module("jitalloc.answers.pictures.report.report"), "_SLOWEST_TUNED", 0.01
+    )
     ja.report(ja.Stream(chunks), path, "torch-caching")
     assert "No settings were tried" in path.read_text("utf-8")
 

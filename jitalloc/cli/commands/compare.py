@@ -1,15 +1,9 @@
 """Replay one trace under several policies."""
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from typing import Any
 
-import jitalloc as ja
-from jitalloc.cli import inputs, options
-from jitalloc.policies.pairs import parse_pairs
-from jitalloc.support.text import Answer, Reply, Section, Table
-from jitalloc.units import format_size, parse_size
 from jitalloc.cli.commands import sweep
+from jitalloc.support.text import Answer
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,14 +1,10 @@
 """Account for every reserved byte at the first failure, or at the peak."""
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from typing import Any
 
 import jitalloc as ja
 from jitalloc.cli import inputs, options
-from jitalloc.policies.pairs import parse_pairs
-from jitalloc.support.text import Answer, Reply, Section, Table
-from jitalloc.units import format_size, parse_size
+from jitalloc.support.text import Answer
 
 
 def add_arguments(parser: ArgumentParser) -> None:

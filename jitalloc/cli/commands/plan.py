@@ -1,14 +1,11 @@
 """Give each buffer of a MiniMalloc CSV, or of any trace, a place in one block of memory."""
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from typing import Any
 
 import jitalloc as ja
 from jitalloc.cli import inputs, options
-from jitalloc.policies.pairs import parse_pairs
-from jitalloc.support.text import Answer, Reply, Section, Table
-from jitalloc.units import format_size, parse_size
+from jitalloc.support.text import Answer, Reply
+from jitalloc.units import parse_size
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,8 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    from jitalloc.planning.buffers import read_buffers
     from jitalloc.formats.tables import minimalloc
+    from jitalloc.planning.buffers import read_buffers
 
     path, trace = inputs.output_path(arguments), inputs.read(arguments, arguments.file)
     if trace.origin.format == "minimalloc":

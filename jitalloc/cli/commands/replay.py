@@ -1,14 +1,10 @@
 """Replay a trace through an allocator."""
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from typing import Any
 
 import jitalloc as ja
 from jitalloc.cli import inputs, options
-from jitalloc.policies.pairs import parse_pairs
-from jitalloc.support.text import Answer, Reply, Section, Table
-from jitalloc.units import format_size, parse_size
+from jitalloc.support.text import Answer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,4 +12,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    return ja.simulate(*inputs.trace_and_policy(arguments), arguments.capacity, start=arguments.start)
+    return ja.simulate(
+        *inputs.trace_and_policy(arguments), arguments.capacity, start=arguments.start
+    )

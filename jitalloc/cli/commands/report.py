@@ -1,14 +1,10 @@
 """Write the verdict, timeline, block map and best settings as one HTML file."""
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from typing import Any
 
 import jitalloc as ja
 from jitalloc.cli import inputs, options
-from jitalloc.policies.pairs import parse_pairs
-from jitalloc.support.text import Answer, Reply, Section, Table
-from jitalloc.units import format_size, parse_size
+from jitalloc.support.text import Answer, Reply
 
 
 def add_arguments(parser: ArgumentParser) -> None:

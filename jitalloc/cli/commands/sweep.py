@@ -8,7 +8,7 @@ import jitalloc as ja
 from jitalloc.cli import inputs, options
 from jitalloc.policies.pairs import parse_pairs
 from jitalloc.support.text import Answer, Reply, Section, Table
-from jitalloc.units import format_size, parse_size
+from jitalloc.units import format_size
 
 
 def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:

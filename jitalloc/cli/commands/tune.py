@@ -1,14 +1,10 @@
 """Search an allocator's settings for those that need the least memory."""
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from typing import Any
 
 import jitalloc as ja
 from jitalloc.cli import inputs, options
-from jitalloc.policies.pairs import parse_pairs
-from jitalloc.support.text import Answer, Reply, Section, Table
-from jitalloc.units import format_size, parse_size
+from jitalloc.support.text import Answer
 
 
 def add_arguments(parser: ArgumentParser) -> None:

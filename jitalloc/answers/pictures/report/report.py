@@ -1,21 +1,19 @@
 """One HTML file that says where the memory went, and which settings would help."""
 
-from jitalloc.answers.pictures.report.page import page
-from jitalloc.files.output import path_of, replacing
 import os
 import time
 
 from jitalloc.answers.explain.explanation import Explanation, explain_outcome
+from jitalloc.answers.pictures.report.page import page
 from jitalloc.answers.search.tune import tune_question
 from jitalloc.errors import ArgumentError, OutOfMemory
+from jitalloc.files.output import path_of, replacing
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.replay.question import FAILURE_NEEDS_OLD_LAYOUT, Question, as_capacity, ask
-from jitalloc.replay.run import Run, Setup, length_of
-from jitalloc.support.arguments import listed, whole_number
+from jitalloc.replay.outcome import Outcome
+from jitalloc.replay.question import Question, ask
+from jitalloc.replay.run import Run
 from jitalloc.support.text import Section
-from jitalloc.traces.trace import Events
 from jitalloc.units import Size
 
 _MOST_TUNED, _SLOWEST_TUNED = 10_000_000, 0.5
