@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from jitalloc.errors import ArgumentError
+from jitalloc.files import spreadsheet
 from jitalloc.files.output import path_of, replacing
 from jitalloc.policies.policy import Policy
 
@@ -27,7 +27,6 @@ SCHEMA = pa.schema(
 )
 """`run` is a digest of the trace, policy and capacity, by which a finished row is recognised."""
 
-_FORMULA = re.compile(r"'*\s*[-=+@]")
 _SAVE_SHARE = 0.05
 """The file is rewritten whole, but no more often than takes this share of the time."""
 
@@ -80,7 +79,7 @@ class SweepTable:
         began, rows = time.monotonic(), list(self._rows.values())
         with replacing(self._path) as file:
             if _is_csv(self._path):
-                rows = [{name: _as_text(value) for name, value in row.items()} for row in rows]
+                rows = _with_text(rows, spreadsheet.as_text)
                 pyarrow.csv.write_csv(pa.Table.from_pylist(rows, SCHEMA), file)
             else:
                 pyarrow.parquet.write_table(pa.Table.from_pylist(rows, SCHEMA), file)
@@ -91,14 +90,9 @@ def _is_csv(path: str) -> bool:
     return path.lower().endswith(".csv")
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run text that looks like a formula."""
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
-
-
-def _from_text(value: Any) -> Any:
-    escaped = isinstance(value, str) and value.startswith("'") and _FORMULA.match(value)
-    return value[1:] if escaped else value
+def _with_text(rows: list[dict[str, Any]], change: Callable[[str], str]) -> list[dict[str, Any]]:
+    """The rows with each text cell changed."""
+    return [{k: change(v) if isinstance(v, str) else v for k, v in row.items()} for row in rows]
 
 
 def _read(path: str) -> list[dict[str, Any]]:
@@ -117,5 +111,5 @@ def _read(path: str) -> list[dict[str, Any]]:
             f"{path} is not the output of a sweep, so it is kept: {error}"
         ) from None
     if _is_csv(path):
-        rows = [{name: _from_text(value) for name, value in row.items()} for row in rows]
+        rows = _with_text(rows, spreadsheet.from_text)
     return [row | {"error": row["error"] or None} for row in rows]
