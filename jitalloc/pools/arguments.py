@@ -25,6 +25,8 @@ def read_order(steps: Any, what: str) -> list[int]:
     listed = list(islice(steps, MAX_USES + 1))
     if len(listed) > MAX_USES:
         raise ArgumentError(f"{what} has more than the limit of {MAX_USES:,} steps")
+    if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) <= MAX_STEP:
+        return listed  # much quicker than a check of each step
     name = f"each step of {what}"
     return [whole_number(step, name) for step in listed]
 

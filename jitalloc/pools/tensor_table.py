@@ -73,7 +73,9 @@ class TensorTable:
 
     def check_step(self, step: int) -> int:
         """The step as an int. Raises unless the table is allocated and planned for that step."""
-        step, span = whole_number(step, "step"), self._options.span
+        span = self._options.span
+        if type(step) is not int or step not in span:
+            step = whole_number(step, "step")
         self._require_ready()
         if step not in span:
             end = "..." if span.stop == MAX_STEP else span.stop
