@@ -11,7 +11,8 @@ from tests.conftest import ROOT
 from tests.processes import python
 
 LAYOUT = [
-    *("__main__", "cli", "__init__", "answers", "pools", "memory", "replay", "planning", "swap"),
+    *("__main__", "cli", "__init__", "api", "answers", "pools", "memory", "replay"),
+    *("planning", "swap"),
     *("recording", "formats", "files", "traces", "policies", "kit", "engine", "compiled"),
     *("support", "units", "errors"),
 ]

@@ -27,9 +27,12 @@ def read(arguments: Namespace, file: str) -> "Events":
         raise ja.ArgumentError("standard input cannot be streamed, since it is read only once")
     if arguments.stream:
         return ja.stream_trace(file)
-    device = arguments.device
-    device = int(device) if device and device.isdecimal() else device
-    return ja.read_trace(source(file), device)
+    return ja.read_trace(source(file), device(arguments))
+
+
+def device(arguments: Namespace) -> int | str | None:
+    name = arguments.device
+    return int(name) if name and name.isdecimal() else name
 
 
 def source(file: str) -> Any:

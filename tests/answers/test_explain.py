@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 import jitalloc as ja
-from jitalloc.answers.explain.sources import source_line
 from jitalloc.traces.origin import Frame
+from jitalloc.traces.stacks import source_line
 from tests.conftest import ROOT
 from tests.events import MiB, trace_of
 from tests.vectors import load

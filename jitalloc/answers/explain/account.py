@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.answers.explain.sources import source_line
 from jitalloc.replay.moment import Moment
 from jitalloc.traces.origin import Stack
+from jitalloc.traces.stacks import source_line
 
 PARTS = {
     "live": "live data",

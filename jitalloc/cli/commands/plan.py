@@ -19,18 +19,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Answer:
     from jitalloc.formats.tables import minimalloc
-    from jitalloc.planning.buffers import read_buffers
+    from jitalloc.planning.reading import lifetimes_in, lifetimes_of
 
-    path, trace = inputs.output_path(arguments), inputs.read(arguments, arguments.file)
-    if trace.origin.format == "minimalloc":
-        ids, lower, upper, size = minimalloc.read_lifetimes(inputs.source(arguments.file))
+    path = inputs.output_path(arguments)
+    if arguments.stream:
+        lifetimes, notes = lifetimes_of(inputs.read(arguments, arguments.file))
     else:
-        lower, upper, size = read_buffers(trace, None, None)
-        ids = [str(event) for event in lower.tolist()]
+        lifetimes, notes = lifetimes_in(inputs.source(arguments.file), inputs.device(arguments))
+    ids, lower, upper, size = lifetimes
     names = ("alignment", "planner", "time_limit", "capacity")
     found = ja.plan(lower, upper, size, **{name: getattr(arguments, name) for name in names})
     data = {name: getattr(found, name) for name in ("size", "lower_bound", "efficiency", "optimal")}
-    lines = [repr(found).strip("<>"), *trace.origin.remarks()]
+    lines = [repr(found).strip("<>"), *notes]
     if arguments.capacity is not None:
         data["fits"] = found.size <= parse_size(arguments.capacity)
         lines.append(f"It {'fits' if data['fits'] else 'does not fit'} in {arguments.capacity}.")

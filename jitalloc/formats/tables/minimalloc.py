@@ -4,7 +4,7 @@ import csv
 import io
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -83,14 +83,13 @@ def _parse(source: Source) -> tuple[Lifetimes, np.ndarray, Places]:
     return Lifetimes(ids, lower, upper, size), alignment, places
 
 
-def read_lifetimes(source: Any) -> Lifetimes:
-    """The ids, as text, and the `lower`, `upper` and `size` arrays of a path or open file.
+def read_lifetimes(source: Source) -> Lifetimes:
+    """The ids, as text, and the `lower`, `upper` and `size` arrays of a file.
 
     Raises `TraceError`, naming the line. That includes what cannot be planned: an empty lifetime,
     and an `alignment` that the sizes do not keep.
     """
-    with Source(source) as opened:
-        lifetimes, alignment, places = _parse(opened)
+    lifetimes, alignment, places = _parse(source)
     empty = lifetimes.lower == lifetimes.upper
     if empty.any():
         problem = "the lifetime is empty; upper must be more than lower"

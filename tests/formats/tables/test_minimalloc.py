@@ -3,10 +3,17 @@ import itertools
 import pytest
 
 import jitalloc as ja
-from jitalloc.formats.tables.minimalloc import EMPTY_LIFETIMES, read_lifetimes, write_plan
+from jitalloc.files.source import Source
+from jitalloc.formats.tables import minimalloc
+from jitalloc.formats.tables.minimalloc import EMPTY_LIFETIMES, write_plan
 from tests.formats.common import changes, events, named, read, refusal
 
 HEADER = "id,lower,upper,size\n"
+
+
+def read_lifetimes(file):
+    with Source(file) as opened:
+        return minimalloc.read_lifetimes(opened)
 
 
 def test_a_block_is_freed_before_the_next_is_born_at_the_same_moment():

@@ -11,11 +11,11 @@ import numpy as np
 
 from jitalloc.answers.explain.account import PARTS
 from jitalloc.answers.explain.explanation import Explanation
-from jitalloc.answers.explain.sources import source_line
 from jitalloc.answers.pictures.blockmap import LEVELS, BlockMap, block_map, limit_of, shortened
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.run import Run
 from jitalloc.traces.origin import Stack
+from jitalloc.traces.stacks import source_line
 
 LONGEST_NAME = 300
 
