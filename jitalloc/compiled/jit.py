@@ -1,8 +1,7 @@
-"""Compile options, the disk cache and machine instructions. No other file repeats them."""
+"""Compile options, entries and machine instructions. No other file repeats them."""
 
-import functools
+import contextlib
 import sys
-import threading
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -11,15 +10,19 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, register_jitable
 
-from jitalloc.compiled.fingerprint import fingerprint
+from jitalloc.compiled.cache import VerifiedCache
+from jitalloc.compiled.fingerprint import Fingerprint, fingerprint
+from jitalloc.support.forks import wait_before_fork
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without Numba's runtime a call counts no references, which makes small functions free.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_LOCK = threading.RLock()
+
+wait_before_fork(global_compiler_lock)
 
 
 def kernel(function: Function) -> Function:
@@ -50,6 +53,7 @@ class Entry:
         )
         self._options = options
         self._dispatcher: Any = None
+        self._known: Fingerprint | None = None
         self.__doc__ = function.__doc__
 
     def __call__(self, *arguments: Any) -> Any:
@@ -59,9 +63,11 @@ class Entry:
         """The same function with some of its globals replaced, under a cache entry of its own."""
         return Entry(self._function, self._options, **names)
 
-    @functools.cached_property
-    def _fingerprint(self) -> Any:
-        return fingerprint(self._function)
+    @property
+    def _fingerprint(self) -> Fingerprint:
+        # Before Python 3.12 `cached_property` has a lock, which a forked child could inherit.
+        self._known = self._known or fingerprint(self._function)
+        return self._known
 
     @property
     def digest(self) -> str:
@@ -72,7 +78,7 @@ class Entry:
     def dispatcher(self) -> Any:
         """Numba's dispatcher, shared by all entries that compile the same code."""
         if self._dispatcher is None:
-            with _LOCK:
+            with global_compiler_lock:
                 key = (self._function.__code__, self.digest)
                 if key not in _DISPATCHERS:
                     _DISPATCHERS[key] = self._new_dispatcher()
@@ -80,12 +86,11 @@ class Entry:
         return self._dispatcher
 
     def _new_dispatcher(self) -> Any:
-        # Numba names its cache files after the function, so each digest gets files of its own.
         self._function.__qualname__ = f"{self._function.__name__}_{self.digest}"
-        try:
-            made = numba.njit(cache=self._fingerprint.on_disk, **self._options)(self._function)
-        except RuntimeError:  # no folder for the cache is writable
-            made = numba.njit(**self._options)(self._function)
+        made = numba.njit(**self._options)(self._function)
+        if self._fingerprint.on_disk:
+            with contextlib.suppress(RuntimeError):  # no folder for the cache is writable
+                made._cache = VerifiedCache(self._function)
         return made
 
     def _compiled(self, integers: int) -> Any:
