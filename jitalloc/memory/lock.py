@@ -4,12 +4,10 @@ A finalizer can enter any arena from inside any other, so a lock for each could 
 waits for it, so the child never inherits half an event.
 """
 
-import os
 import threading
+
+from jitalloc.support.forks import wait_before_fork
 
 LOCK = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
+wait_before_fork(LOCK)

@@ -19,8 +19,17 @@ OPTIONAL = {
     "stack": 0,
     "free_requested": UNKNOWN,
     "address": UNKNOWN,
+    "category": 0,
+    "step": UNKNOWN,
+    "call": 0,
+    "alignment": 0,
 }
 """The columns that a trace may leave out, and the value that stands for "none" in each."""
+
+CATEGORIES = ("unknown", "parameter", "gradient", "optimizer", "activation", "temporary")
+"""What the codes in the `category` column of an allocation stand for."""
+CALLS = ("malloc", "calloc", "realloc")
+"""What the codes in the `call` column stand for. A realloc marks its free and its allocation."""
 
 OP_WORDS = {
     **dict.fromkeys(("alloc", "allocate", "allocation", "malloc", "new", "a"), OP_ALLOC),
@@ -79,8 +88,10 @@ def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndar
             continue
         is_ready = unshared and array.dtype == np.int64
         column = array if is_ready else integers(name, array, places, OPTIONAL[name])
-        if name in ("pool", "stack", "free_requested"):
+        if name in ("pool", "stack", "free_requested", "category", "step", "call", "alignment"):
             _refuse(column < OPTIONAL[name], column, f"{name} {{}} is negative", places)
+        if names := {"category": CATEGORIES, "call": CALLS}.get(name):
+            _refuse(column >= len(names), column, f"there is no {name} {{}}", places)
         if array.dtype.kind in "iu" or (column != OPTIONAL[name]).any():
             columns[name] = column
     return columns

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 UNKNOWN = -1
-"""In the `address`, `time` and `free_requested` columns: nothing was recorded for this event."""
+"""In the `address`, `time`, `step` and `free_requested` columns: nothing was recorded for this event."""
 
 SEGMENT = np.dtype(
     [
@@ -26,6 +26,19 @@ SYSTEM_CALL = np.dtype([("event", "i8"), ("address", "i8"), ("change", "i8")])
 
 FAILURE = np.dtype([("event", "i8"), ("device_free", "i8")])
 """An allocation that failed, and the bytes that the device still had, or `UNKNOWN`."""
+
+USE = np.dtype([("event", "i8"), ("allocation", "i8"), ("written", "?")])
+"""After `event` events had happened, the program used the block made by event `allocation`."""
+
+_FRAMEWORKS = {
+    **dict.fromkeys(("torch-snapshot", "torch-profiler"), "pytorch"),
+    **{
+        f"paddle-{kind}": "paddle"
+        for kind in ("profiler", "stats-log", "buddy-log", "auto-growth-log")
+    },
+    **dict.fromkeys(("malloc-lab", "mtrace", "valgrind", "memray"), "malloc"),
+}
+"""The framework of each format that only one writes."""
 
 
 class Frame(NamedTuple):
@@ -77,6 +90,15 @@ class Origin:
     """For each kind of repair that the reader made: a phrase that describes it, and a count."""
     notes: tuple[str, ...] = ()
     """Sentences that anyone who reads a result of this trace should see."""
+    framework: str = ""
+    """What made the allocations, if the file shows it: `"pytorch"`, `"paddle"`, `"tensorflow"`,
+    `"jax"` or `"malloc"`."""
+    uses: np.ndarray = field(default_factory=lambda: np.empty(0, USE))
+    """The uses of blocks between their birth and death, in order. Most traces have none."""
+
+    def __post_init__(self) -> None:
+        if not self.framework:  # which also serves Parquet files that were written without one
+            object.__setattr__(self, "framework", _FRAMEWORKS.get(self.format, ""))
 
     def remarks(self) -> list[str]:
         """The repairs and notes, one line each."""

@@ -109,9 +109,10 @@ def test_bad_input_gives_status_2_and_one_line(line, message, capsys):
     assert message in errors[0]
 
 
-def test_plan_reads_lifetimes_from_a_pipe(answer):
+def test_plan_reads_lifetimes_from_a_pipe(capsys):
     reader, writer = os.pipe()
     os.write(writer, b"id,lower,upper,size\nx,0,2,4\n")
     os.close(writer)
-    assert answer(f"plan /dev/fd/{reader}")["size"] == 4
+    assert main(["plan", f"/dev/fd/{reader}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["size"] == 4
     os.close(reader)

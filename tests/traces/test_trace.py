@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import jitalloc as ja
 from jitalloc.traces.chunk import MAX_LANES, Linker
 from jitalloc.traces.columns import Places
-from jitalloc.traces.origin import FAILURE, SYSTEM_CALL, Origin, Recording
+from jitalloc.traces.origin import FAILURE, SYSTEM_CALL, USE, Origin, Recording
 from jitalloc.traces.trace import STRAY_FREES, assemble
 from tests.formats.common import changes, events, everything, plain
 
@@ -139,3 +139,15 @@ def test_a_stream_over_an_iterator_is_read_only_once():
     assert (stream.repeatable, changes(stream.load())) == (False, [1, -1])
     with pytest.raises(ja.ArgumentError, match="has been read"):
         stream.load()
+
+
+def test_categories_steps_and_uses_survive_parquet(tmp_path):
+    columns = {"op": ["alloc", "free"], "id": [1, 1], "size": [8, 0], "category": [2, 0]}
+    columns |= {"step": [-1, 0], "call": [1, 0], "alignment": [64, 0]}
+    origin = Origin(framework="jax", uses=np.array([(1, 0, True)], USE))
+    assemble(columns, origin).write(tmp_path / "run.parquet")
+    back = ja.read_trace(tmp_path / "run.parquet")
+    assert [back[name].tolist() for name in list(columns)[3:]] == list(columns.values())[3:]
+    assert (back.origin.framework, back.origin.uses.tolist()) == ("jax", [(1, 0, True)])
+    with pytest.raises(ja.TraceError, match="event 0: there is no category 6"):
+        assemble(columns | {"category": [6, 0]}, origin)
