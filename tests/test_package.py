@@ -24,6 +24,7 @@ OTHER_LIBRARIES = {
     *("_C", "_cuda_isHistoryEnabled", "_profiler_enabled"),  # PyTorch
     *("_record_memory_history", "_snapshot"),  # PyTorch
     "_exit",  # os
+    "_cache",  # Numba
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 UNKNOWN = -1
-"""In the `address`, `time`, `step` and `free_requested` columns: nothing was recorded for this event."""
+"""In the `address`, `time`, `step` and `free_requested` columns: nothing was recorded."""
 
 SEGMENT = np.dtype(
     [

@@ -23,7 +23,7 @@ _SINCE = {
     "large_segment_size_mb": (2, 10),
     "throw_on_cudamalloc_oom": (2, 12),
 }
-_OUTSIDE_CONF = ("version", "total_memory", "no_split_pools", "use_on_oom_pools")
+_OUTSIDE_CONF = ("version", "total_memory", "no_split_pools", "use_on_oom_pools", "padding")
 _NO_EFFECT = re.compile(r"pinned_\w+|release_lock_on_\w+malloc|graph_capture_record_stream_reuse")
 _UNLIMITED_TOTAL = 16 * TiB
 
@@ -101,6 +101,7 @@ class TorchCaching(Model):
         "total_memory": size(None, least=1),
         "no_split_pools": Setting("[]", _pools),
         "use_on_oom_pools": Setting("[]", _pools),
+        "padding": size(0),
     }
 
     @classmethod
@@ -149,6 +150,7 @@ class TorchCaching(Model):
             "large_segment": large_segment,
             "max_split": (values["max_split_size_mb"] or 0) * MiB or NO_LIMIT,
             "slack": (values["max_non_split_rounding_mb"] or 0) * MiB or large_segment,
+            "padding": values["padding"],
             "divides": any(divisions),
             "least_divisions": 1 if release <= (2, 1) else LEAST_DIVISIONS,
             "limit": limit,
@@ -177,7 +179,7 @@ class TorchCaching(Model):
         return MiB if reads_total and not values["total_memory"] else 0
 
     def pool_for(self, heap: Heap, lane: int, size: int) -> int:
-        return pools.pool_for(lane, size)
+        return pools.pool_for(lane, size + self.values["padding"])
 
     def paging(self, heap: Heap, pool: int) -> Paging | None:
         if not self.values["expandable_segments"]:

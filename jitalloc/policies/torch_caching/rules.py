@@ -49,7 +49,8 @@ _REJECTED = -1
 
 @inlined
 def allocate(heap: Heap, settings: Settings, request: int, lane: int) -> int:
-    size = rounded(request, settings.divides, settings.divisions, settings.least_divisions)
+    padded = request + settings.padding
+    size = rounded(padded, settings.divides, settings.divisions, settings.least_divisions)
     pool = pool_for(lane, size)
     if rarely(settings.collects != 0):
         settings.clock += is_large(pool) and not private_pool(heap, pool)
