@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import islice
 from typing import IO, Any, cast
 
-from jitalloc.errors import ArgumentError, FileError, TraceError
+from jitalloc.errors import ArgumentError, FileError, OutOfMemory, TraceError
 from jitalloc.files.compression import NotOneFile, Opener, unpacker
 from jitalloc.units import GiB, KiB, MiB, format_size
 
@@ -30,6 +30,10 @@ SEARCH_BYTES = 256 * MiB
 _TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
 
 
+class NotATrace(TraceError):
+    """A file of another kind, as opposed to a trace that is damaged."""
+
+
 class Source:
     """A path or an open file, which can be read from its start any number of times.
 
@@ -38,7 +42,8 @@ class Source:
     opened, and `TraceError` if it is damaged or passes a limit.
     """
 
-    def __init__(self, file: Any, limit: int | None = MAX_BYTES) -> None:
+    def __init__(self, file: Any, limit: int | None = MAX_BYTES, name: str = "") -> None:
+        """`name` is for messages. The default is the last part of the file's path."""
         self._limit = limit
         self._layers: list[Opener] = []
         self._tried = False
@@ -47,8 +52,10 @@ class Source:
             raise ArgumentError(
                 f"a trace is read from a path, an open file or a table, not {type(file).__name__}"
             )
-        name = os.fspath(file) if is_path else getattr(file, "name", None)
-        self.name: str = os.path.basename(name) if isinstance(name, str) else "open file"
+        given = os.fspath(file) if is_path else getattr(file, "name", None)
+        self.name: str = name or (
+            os.path.basename(given) if isinstance(given, str) else "open file"
+        )
         self.path: str | None = None
         """The file's path, if reading that gives the unpacked bytes."""
         with ExitStack() as stack:
@@ -58,7 +65,7 @@ class Source:
                 raise
             except OSError as error:
                 reason = error.strerror or error
-                raise FileError(f"cannot read {name or self.name}: {reason}") from None
+                raise FileError(f"cannot read {given or self.name}: {reason}") from None
             self._cleanup = stack.pop_all()
 
     def _attach(self, file: Any, is_path: bool, stack: ExitStack) -> None:
@@ -85,7 +92,7 @@ class Source:
                 self.head: bytes = stream.read(HEAD_BYTES)
             layer = unpacker(self.head)
             if self.head.startswith(_TAR_MARKS, 257):
-                raise self.error("it is a tar archive: take the trace out of it first")
+                raise self.not_a_trace("it is a tar archive: take the trace out of it first")
             if layer is None:
                 return
             if len(self._layers) == MAX_LAYERS:
@@ -115,12 +122,17 @@ class Source:
     def __enter__(self) -> "Source":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close()
+        if kind and issubclass(kind, MemoryError) and not issubclass(kind, OutOfMemory):
+            raise self.error("there is not enough memory to read it") from None
 
     def error(self, problem: str, line: int | None = None) -> TraceError:
         """The error for a problem with this file, at a line if one is given."""
         return TraceError(f"{self.name}{'' if line is None else f', line {line}'}: {problem}")
+
+    def not_a_trace(self, problem: str) -> NotATrace:
+        return NotATrace(f"{self.name}: {problem}")
 
     def _damaged(self, error: Exception) -> TraceError:
         return self.error(f"the compressed data is cut short or damaged ({error})")
@@ -155,7 +167,7 @@ class Source:
         except (TraceError, FileError, MemoryError):
             raise
         except NotOneFile as count:
-            raise self.error(
+            raise self.not_a_trace(
                 f"a zip archive must hold the trace alone, not {count} files; "
                 "save a spreadsheet as CSV, and a snapshot with pickle rather than torch.save"
             ) from None

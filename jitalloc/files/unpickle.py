@@ -13,6 +13,7 @@ import numpy as np
 
 from jitalloc.compiled.jit import entry, inlined
 from jitalloc.errors import TraceError
+from jitalloc.files.source import NotATrace
 from jitalloc.units import MiB, format_size
 
 MAX_VALUE = 64 * MiB
@@ -101,7 +102,8 @@ def load_plain(stream: IO[bytes], source: str) -> Any:
         memo = _with_room(memo, state[_MEMOS] + len(part) + 1)
         verdict = _check(np.frombuffer(held.getvalue(), np.uint8), state, stack, memo)
     if verdict != _DONE:
-        raise TraceError(f"{source}, byte {state[_AT]}: {_PROBLEMS[verdict]}")
+        kind = NotATrace if verdict == _NAMES_CODE else TraceError
+        raise kind(f"{source}, byte {state[_AT]}: {_PROBLEMS[verdict]}")
     held.seek(0)
     try:
         return _PlainUnpickler(io.BufferedReader(held, MiB)).load()

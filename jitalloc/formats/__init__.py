@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jitalloc.errors import ArgumentError, TraceError
+from jitalloc.errors import ArgumentError
 from jitalloc.files.source import Source
 from jitalloc.formats.registry import format_to_read
+from jitalloc.formats.several import each_device, read_file, read_paths
 from jitalloc.formats.streaming import FileStream
+from jitalloc.support.arguments import listed
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.table import columns_of, is_table
@@ -75,10 +77,34 @@ def read_trace(source: Any, device: int | str | None = None) -> Trace:
         origin = Origin(source="table", format="table")
         return assemble(columns_of(source, "table"), origin, Places("table", "row {}".format))
     with Source(source) as opened:
-        try:
-            return format_to_read(opened).read(opened, device)
-        except MemoryError:
-            raise TraceError(f"{opened.name}: there is not enough memory to read it") from None
+        return format_to_read(opened).read(opened, device)
+
+
+def read_traces(source: Any, device: int | str | None = None) -> dict[str, Trace]:
+    """All the traces of a job by name, in the order of ranks. Each file is parsed once.
+
+    For one file or loaded snapshot, the names are its devices, such as `"cuda:1"`. For a folder or
+    several paths they are the files' names, followed by the device where a file has several GPUs.
+    `device` reads only that device of each file. A file in a folder that is not a trace is named
+    in every trace's `origin.notes`. Any other problem raises, as in `read_trace`.
+    """
+    is_path = isinstance(source, str | os.PathLike)
+    if is_path and os.path.isdir(os.path.expanduser(source)):
+        return read_paths([source], device)
+    if is_path or (hasattr(source, "read") and not is_table(source)):
+        return read_file(source, device)
+    if _is_snapshot(source) and len(source):
+        from jitalloc.formats.snapshot import devices_of
+
+        return each_device(devices_of(source, "snapshot"), device)
+    if isinstance(source, Events) or is_table(source):
+        trace = read_trace(source, device)
+        return {trace.origin.source: trace}
+    paths = listed(source)
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"traces are read from paths, not from a {type(path).__name__}")
+    return read_paths(paths, device)
 
 
 def stream_trace(path: str | os.PathLike[str]) -> Stream:

@@ -2,13 +2,15 @@
 
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from jitalloc.errors import ArgumentError, TraceError
+from jitalloc.traces.trace import Trace
 
 CPU = "cpu"
-_HOST = (CPU, "gpu_pinned")
+HOST = (CPU, "gpu_pinned")
 _LISTED = 16
 
 
@@ -38,28 +40,44 @@ def device_name(device: object) -> str:
     raise ArgumentError(f"device must be an index or text such as 'cuda:1' or 'cpu', not {text}")
 
 
-def choose_device(
-    source: str, present: Mapping[str, Activity], wanted: object
-) -> tuple[str, tuple[str, ...]]:
-    """The device to read, and a note if the caller did not choose among several.
+class Devices(NamedTuple):
+    """A file that has been parsed, and can now give the trace of any of its devices."""
 
-    The default is a device that ran out of memory, or else the busiest GPU, or else the CPU.
-    Raises `TraceError`, listing the devices present, if the wanted one is not among them.
-    """
-    if wanted is not None:
-        name = device_name(wanted)
-        if name not in present:
-            raise NoEvents(f"{source}: there is no device {name}; it has {_listed([*present])}")
-        return name, ()
-    name = max(present, key=lambda key: (present[key].failed, key not in _HOST, present[key]))
-    others = [other for other in present if other != name]
-    if not others:
-        return name, ()
-    why = "the busiest GPU" if CPU in others and name not in _HOST else "the busiest device"
-    why = "which ran out of memory" if present[name].failed else why
-    return name, (f"This is {name}, {why}. The file also has {_listed(others)}: choose by device.",)
+    source: str
+    present: Mapping[str, Activity]
+    build: Callable[[str], Trace]
+    """Makes the trace of a device that is present."""
+    is_named: bool = True
+    """False if the file does not say which device its one trace is of."""
+
+    def choose(self, wanted: object) -> Trace:
+        """One device's trace, with a note if the caller did not choose among several.
+
+        The default is a device that ran out of memory, or else the busiest GPU, or else the CPU.
+        Raises `TraceError`, listing the devices present, if the wanted one is not among them.
+        """
+        present = self.present
+        if wanted is not None and self.is_named:
+            name = device_name(wanted)
+            if name not in present:
+                problem = f"there is no device {name}; it has {listed([*present])}"
+                raise NoEvents(f"{self.source}: {problem}")
+            return self.build(name)
+        name = max(present, key=lambda key: (present[key].failed, key not in HOST, present[key]))
+        trace = self.build(name)
+        if others := [other for other in present if other != name]:
+            why = "the busiest GPU" if CPU in others and name not in HOST else "the busiest device"
+            why = "which ran out of memory" if present[name].failed else why
+            note = f"This is {name}, {why}. The file also has {listed(others)}: choose by device."
+            add_notes(trace, note)
+        return trace
 
 
-def _listed(names: list[str]) -> str:
+def add_notes(trace: Trace, *notes: str) -> None:
+    """Put notes before the others of a trace that has just been read."""
+    trace.origin = replace(trace.origin, notes=(*notes, *trace.origin.notes))
+
+
+def listed(names: list[str]) -> str:
     more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
     return ", ".join(names[:_LISTED]) + more

@@ -6,6 +6,7 @@ from typing import IO, Protocol, runtime_checkable
 import numpy as np
 
 from jitalloc.files.source import Source
+from jitalloc.formats.devices import Devices
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Trace
@@ -27,6 +28,14 @@ class Format(Protocol):
 
         Raises `TraceError`, naming the place, if the file is not valid.
         """
+
+
+@runtime_checkable
+class DeviceFormat(Format, Protocol):
+    """A format whose files may hold several devices."""
+
+    def devices(self, source: Source) -> Devices:
+        """Parse the file once. `read` is `devices(source).choose(device)`."""
 
 
 @runtime_checkable

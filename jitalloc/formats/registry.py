@@ -65,8 +65,8 @@ def _matching(source: Source) -> Entry:
         if entry.load().matches(source):
             return entry
     if not source.head_text.strip():
-        raise source.error("the file is empty")
+        raise source.not_a_trace("the file is empty")
     from jitalloc.formats.tables.bad_header import refuse_bad_header
 
     refuse_bad_header(source)
-    raise source.error("it is not a trace in any known format")
+    raise source.not_a_trace("it is not a trace in any known format")

@@ -225,3 +225,38 @@ def test_a_dump_that_is_cut_short_says_so():
 )
 def test_a_log_that_holds_no_trace_is_refused_with_the_cause(text, problem):
     assert problem in refusal(text)
+
+
+@pytest.mark.parametrize(
+    ("folder", "other_line", "framework"),
+    [
+        ("external/xla/xla/tsl/framework/", "I tensorflow/core/util/port.cc:1] on", "jax"),
+        ("external/org_tensorflow/tensorflow/core/common_runtime/", "", "jax"),
+        ("external/local_xla/xla/tsl/framework/", "", "tensorflow"),
+        ("external/local_tsl/tsl/framework/", "", "tensorflow"),
+        ("tensorflow/core/common_runtime/", "", "tensorflow"),
+        ("", "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED", "jax"),
+        ("", "OOM when allocating tensor with shape[2]", "tensorflow"),
+        ("", "", ""),
+    ],
+)
+@pytest.mark.parametrize(("allocator", "device"), [("GPU_1_bfc", "cuda:1"), ("mklcpu", "cpu")])
+def test_a_bfc_log_shows_its_framework_and_device(folder, other_line, framework, allocator, device):
+    dump = [f"BFCAllocator dump for {allocator}", "InUse at 1000 of size 256 next 1"]
+    for messages in (dump, [f"[mem-debug] AllocateRaw,{allocator},8,0x1000,"]):
+        lines = [f"I {folder}bfc_allocator.cc:1] {message}" for message in messages]
+        origin = read("\n".join([*lines, other_line])).origin
+        assert (origin.framework, origin.device) == (framework, device)
+
+
+@pytest.mark.parametrize(
+    ("log", "line", "device"),
+    [
+        ("auto-growth", "", ""),
+        ("auto-growth", "Out of memory error on GPU 2. Cannot allocate", "cuda:2"),
+        ("auto-growth", "naive_best_fit_allocator.cc:9] Allocate 8 bytes on Place(cpu)", ""),
+        ("buddy", "naive_best_fit_allocator.cc:9] Allocate 8 bytes on Place(cpu)", "cpu"),
+    ],
+)
+def test_a_paddle_log_has_the_device_that_its_other_lines_name(log, line, device):
+    assert read((DATA / f"paddle-{log}.log").read_text() + line).origin.device == device

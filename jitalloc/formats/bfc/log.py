@@ -1,12 +1,13 @@
 """The log of TensorFlow's and XLA's BFC allocator: its events, or else its dump."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitalloc.files.source import Source
 from jitalloc.formats.bfc.dump import Dump
-from jitalloc.formats.devices import CPU, Activity, choose_device
+from jitalloc.formats.bfc.framework import Signs
+from jitalloc.formats.devices import CPU, Activity, Devices
 from jitalloc.formats.ledger import BROKEN_LINES, COUNT, POINTER, PoolLedger, pointer
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MAX_SIZE, MiB
@@ -48,6 +49,7 @@ class _Log:
         self._source = source
         self.allocators: dict[str, _Allocator] = {}
         self.broken = 0
+        self.signs = Signs()
         self._new_regions: list[tuple[int, int]] = []
         self._dump, self._dumping = self._allocator(_UNNAMED).dump, _UNNAMED
         for number, line in source.lines():
@@ -75,6 +77,8 @@ class _Log:
         if not event:
             self.broken += 1
             return
+        if event[2] not in self.allocators:
+            self.signs.take(line)
         allocator, size, address = self._allocator(event[2]), int(event[3]), pointer(event[4])
         ledger = allocator.ledger
         ledger.line = number
@@ -99,6 +103,7 @@ class _Log:
                 allocator.collected = True
 
     def _dump_line(self, number: int, line: str) -> None:
+        self.signs.take(line)
         named = _FAILED.search(line) or _DUMP.search(line)
         if named and (named.re is _FAILED or named[1] != self._dumping or self._dump.blocks):
             allocator = self._allocator(named[1])
@@ -111,31 +116,40 @@ class _Log:
 
 
 def _device(name: str) -> str:
-    if gpu := re.fullmatch(r"(?:xla_)?gpu_(\d{1,4})_bfc", name, re.I):
+    """The device that an allocator's name shows; otherwise that name in lower case."""
+    if gpu := re.fullmatch(r"(?:xla|(?:xla_)?gpu)_(\d{1,4})_bfc", name, re.I):
         return f"cuda:{int(gpu[1])}"
     return CPU if re.search("cpu|host", name, re.I) else name.lower()
 
 
 def read(source: Source, device: int | str | None = None) -> Trace:
+    return devices(source).choose(device)
+
+
+def devices(source: Source) -> Devices:
+    """A second allocator of one device goes by its own name."""
     log = _Log(source)
-    devices: dict[str, _Allocator] = {}
-    for name, allocator in log.allocators.items():
-        if len(allocator.ledger) or allocator.dump.blocks:
-            devices[name.lower() if _device(name) in devices else _device(name)] = allocator
-    if not devices:
-        raise source.error(
+    names: dict[str, str] = {}
+    present = {}
+    for name, each in log.allocators.items():
+        if len(each.ledger) or each.dump.blocks:
+            device = name.lower() if _device(name) in names else _device(name)
+            names[device] = name
+            present[device] = Activity(bool(each.failures or each.dump.blocks), len(each.ledger))
+    if not present:
+        raise source.not_a_trace(
             "this BFC log has neither events nor a dump of chunks; run with "
             "TF_CPP_MIN_LOG_LEVEL=0, and with TF_CPP_VMODULE=bfc_allocator=4 for events"
         )
-    present = {
-        name: Activity(bool(each.failures or each.dump.blocks), len(each.ledger))
-        for name, each in devices.items()
-    }
-    name, notes = choose_device(source.name, present, None if [*devices] == [_UNNAMED] else device)
-    allocator = devices[name]
-    dump, has_events = allocator.dump, len(allocator.ledger) > 0
-    ledger = allocator.ledger
-    ledger.notes += notes
+    return Devices(
+        source.name, present, lambda device: _trace(log, names[device]), [*names] != [_UNNAMED]
+    )
+
+
+def _trace(log: _Log, name: str) -> Trace:
+    allocator = log.allocators[name]
+    dump, ledger = allocator.dump, allocator.ledger
+    has_events = len(ledger) > 0
     ledger.repairs[BROKEN_LINES] += log.broken
     if not has_events:
         dump.replay(ledger)
@@ -144,10 +158,12 @@ def read(source: Source, device: int | str | None = None) -> Trace:
             ledger.notes.append(f"This is the first of {allocator.dumps:,} dumps in the log.")
     settings, refused = _settings(allocator)
     recording = ledger.recording("bfc", settings, refused)
-    name = "" if name == _UNNAMED else name
-    return ledger.trace(
-        "tensorflow-bfc", name, recording if has_events else dump.as_start(recording)
+    device = "" if name == _UNNAMED else _device(name)
+    trace = ledger.trace(
+        "tensorflow-bfc", device, recording if has_events else dump.as_start(recording)
     )
+    trace.origin = replace(trace.origin, framework=log.signs.framework)
+    return trace
 
 
 def _is_doubling(size: int) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jitalloc.files.source import Source
 from jitalloc.formats.ledger import PoolLedger
-from jitalloc.formats.paddle.glog import Log, Requests
+from jitalloc.formats.paddle.glog import Log, Requests, only_device
 from jitalloc.traces.trace import Trace
 
 USUAL_ALIGNMENT = 256
@@ -59,7 +59,8 @@ class _Reading:
         """The idle segments of each size, while they are being given back."""
         self._held = 0
         self._last = ""
-        for thread, kind, numbers in _LOG.messages(ledger):
+        self._devices: set[str] = set()
+        for thread, kind, numbers in _LOG.messages(ledger, self._devices):
             if kind == "give back":
                 self._give_back(thread, numbers[0])
             else:
@@ -130,4 +131,4 @@ class _Reading:
             settings["free_when_no_cache_hit"] = True
         refused = bool(ledger.failures or (self._needs and not unforced))
         recording = ledger.recording("paddle-auto-growth", settings, refused)
-        return ledger.trace("paddle-auto-growth-log", recording=recording)
+        return ledger.trace("paddle-auto-growth-log", only_device(self._devices), recording)

@@ -2,7 +2,7 @@
 
 from jitalloc.files.source import Source
 from jitalloc.formats.ledger import PoolLedger
-from jitalloc.formats.paddle.glog import Log, Requests
+from jitalloc.formats.paddle.glog import Log, Requests, only_device
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MiB
 
@@ -20,6 +20,7 @@ _LOG = Log(
         "free": "Free from address {P}",
         "release": "Release {N} chunks",
     },
+    places=[r"naive_best_fit_allocator\.cc:\d+\] .{0,60} on Place\((cpu|gpu:\d{1,4})\)"],
 )
 
 
@@ -34,7 +35,8 @@ def read(source: Source, device: int | str | None = None) -> Trace:
     huge: set[int] = set()
     refills: list[tuple[bool, int, int]] = []
     allocators = 0
-    for thread, kind, numbers in _LOG.messages(ledger):
+    devices: set[str] = set()
+    for thread, kind, numbers in _LOG.messages(ledger, devices):
         if kind == "made":
             allocators += 1
             names = ("min_chunk_size", "max_chunk_size", "extra_padding_size")
@@ -67,7 +69,7 @@ def read(source: Source, device: int | str | None = None) -> Trace:
     requests.finish(_LOG, allocators)
     _add_refill_sizes(settings, refills, ledger)
     recording = ledger.recording("paddle-buddy", settings, refused=bool(ledger.failures))
-    return ledger.trace("paddle-buddy-log", recording=recording)
+    return ledger.trace("paddle-buddy-log", only_device(devices), recording)
 
 
 def _add_refill_sizes(

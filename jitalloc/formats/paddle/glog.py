@@ -1,25 +1,34 @@
 """What the readers of Paddle's allocator logs share: glog's lines, and requests by thread."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitalloc.files.source import Source
+from jitalloc.formats.devices import device_name
 from jitalloc.formats.ledger import BROKEN_LINES, COUNT, Ledger, PoolLedger, pointer
 
 Message = tuple[str, str, list[int]]
 """The thread, the kind of message and its numbers."""
 
 _FIELDS = {"N": COUNT, "P": r"(0[xX][0-9a-fA-F]{1,15}\b|0\b)"}
+_FAILED_ON = r"Out of memory error on GPU (\d{1,4})\b"
+
+
+def only_device(devices: set[str]) -> str:
+    """The device of a log that names exactly one; otherwise empty."""
+    return min(devices) if len(devices) == 1 else ""
 
 
 class Log:
     """The messages that one of Paddle's source files prints.
 
-    In each of `messages`, `{N}` stands for a count and `{P}` for a pointer.
+    In each of `messages`, `{N}` stands for a count and `{P}` for a pointer. Each of `places`
+    is a pattern for a line of another file, whose one group is this allocator's device.
     """
 
-    def __init__(self, file: str, messages: Mapping[str, str]) -> None:
+    def __init__(self, file: str, messages: Mapping[str, str], places: Sequence[str] = ()) -> None:
+        self._place = re.compile("|".join([_FAILED_ON, *places]))
         self.module = file.partition(".")[0]
         self._prefix = re.compile(rf"{re.escape(file)}(?<!\w{re.escape(file)}):\d{{1,9}}\]\s+")
         self._mark = re.compile(self._prefix.pattern.encode())
@@ -36,11 +45,16 @@ class Log:
     def is_in(self, source: Source) -> bool:
         return source.search(self._mark.search)
 
-    def messages(self, ledger: Ledger) -> Iterator[Message]:
-        """The known messages. A last line that is the start of one is counted in the ledger."""
+    def messages(self, ledger: Ledger, devices: set[str]) -> Iterator[Message]:
+        """The known messages. A last line that is the start of one is counted in the ledger.
+
+        The allocator's own lines name no device. Those that other lines name go into `devices`.
+        """
         for number, line in ledger.source.lines():
             prefix = self._prefix.search(line)
             if not prefix:
+                if place := self._place.search(line):
+                    devices.add(device_name(place[place.lastindex or 0]))
                 continue
             for kind, message in self._messages.items():
                 if match := message.match(line, prefix.end()):

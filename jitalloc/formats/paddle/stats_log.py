@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from jitalloc.files.source import Source
-from jitalloc.formats.devices import CPU, Activity, choose_device
+from jitalloc.formats.devices import CPU, Activity, Devices
 from jitalloc.formats.ledger import BROKEN_LINES, COUNT, Ledger
 from jitalloc.traces.origin import Recording
 from jitalloc.traces.trace import STRAY_FREES, Trace
@@ -34,32 +34,41 @@ def matches(source: Source) -> bool:
 
 
 def read(source: Source, device: int | str | None = None) -> Trace:
-    ledger = Ledger(source, addresses=False)
-    devices: dict[str, _Device] = defaultdict(_Device)
-    for ledger.line, line in source.lines():
+    return devices(source).choose(device)
+
+
+def devices(source: Source) -> Devices:
+    log = Ledger(source)
+    found: dict[str, _Device] = defaultdict(_Device)
+    for log.line, line in source.lines():
         if "MemoryStat" not in line or not (update := _UPDATE.search(line)):
             continue
         place, kind, index, sign, size, total, peak = update.groups()
         if total is None:
-            ledger.repairs[BROKEN_LINES] += not peak
+            log.repairs[BROKEN_LINES] += not peak
             continue
-        seen = devices[CPU if place == "Host" else f"cuda:{int(index)}"]
-        change = ledger.checked(int(size)) * (-1 if sign else 1)
+        seen = found[CPU if place == "Host" else f"cuda:{int(index)}"]
+        change = log.checked(int(size)) * (-1 if sign else 1)
         if kind == "Reserved":
-            seen.peak_reserved = max(seen.peak_reserved, ledger.checked(int(total)))
+            seen.peak_reserved = max(seen.peak_reserved, log.checked(int(total)))
         elif change:
             if not seen.changes:
                 seen.before = min(max(0, int(total) - change), MAX_SIZE)
             seen.changes.append(change)
-    present = {name: Activity(False, len(d.changes)) for name, d in devices.items() if d.changes}
+    present = {name: Activity(False, len(d.changes)) for name, d in found.items() if d.changes}
     if not present:
         raise source.error("this Paddle log shows no allocation")
-    name, notes = choose_device(source.name, present, device)
-    ledger.notes += [*notes, BY_SIZE]
-    _pair(devices[name], ledger)
+    return Devices(source.name, present, lambda name: _trace(log, name, found[name]))
+
+
+def _trace(log: Ledger, name: str, device: _Device) -> Trace:
+    ledger = Ledger(log.source, addresses=False)
+    ledger.repairs.update(log.repairs)
+    ledger.notes.append(BY_SIZE)
+    _pair(device, ledger)
     recording = Recording(
         "paddle-auto-growth",
-        peak_reserved=devices[name].peak_reserved or None,
+        peak_reserved=device.peak_reserved or None,
         missing="addresses and settings",
     )
     return ledger.trace("paddle-stats-log", name, None if name == CPU else recording)

@@ -9,10 +9,11 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.files.source import Source
-from jitalloc.formats.devices import CPU, Activity, NoEvents, choose_device
+from jitalloc.formats.devices import CPU, Activity, Devices, NoEvents
 from jitalloc.formats.profiler.document import Document, Event, Memory
 from jitalloc.formats.profiler.operators import enclosing_stacks
 from jitalloc.formats.profiler.pairing import Pairing, in_order
+from jitalloc.formats.steps import number_steps
 from jitalloc.traces.origin import FAILURE, UNKNOWN, Origin, Recording
 from jitalloc.traces.trace import Trace, assemble
 from jitalloc.units import MAX_SIZE, format_size
@@ -40,17 +41,22 @@ class Profiler(NamedTuple):
     totals_count_older_cpu_blocks: bool
 
 
-def read_profile(source: Source, profiler: Profiler, wanted: int | str | None) -> Trace:
-    """The trace of the wanted device. Memory that predates the profile is its first events."""
+def profile_devices(source: Source, profiler: Profiler) -> Devices:
     document = Document(source)
     devices = _by_device(document, profiler)
     present = {name: Activity(any(map(_failed, each)), len(each)) for name, each in devices.items()}
-    device, choice = choose_device(document.name, present, wanted)
+    return Devices(
+        document.name, present, lambda name: _trace(document, profiler, name, devices[name])
+    )
+
+
+def _trace(document: Document, profiler: Profiler, device: str, recorded: list[Memory]) -> Trace:
+    """The trace of one device. Memory that predates the profile is its first events."""
     on_gpu = device.startswith("cuda:")
-    memory, breaks = in_order([each for each in devices[device] if on_gpu or not each.failed])
+    memory, breaks = in_order([each for each in recorded if on_gpu or not each.failed])
     _check(document, memory)
     pairing = Pairing(memory)
-    if dropped := len(devices[device]) - len(memory):
+    if dropped := len(recorded) - len(memory):
         pairing.repairs[FAILED] = dropped
 
     older = sorted(pairing.older, key=lambda row: memory[row].address or 0)
@@ -66,9 +72,11 @@ def read_profile(source: Source, profiler: Profiler, wanted: int | str | None) -
     size = np.array([abs(each.change) for each in memory] + [rest])[row]
     addresses = [UNKNOWN if each.address is None else each.address for each in memory]
     address = np.array([each % 2**64 for each in [*addresses, UNKNOWN]], np.uint64).view(np.int64)
-    time = np.rint([each.event.ts or 0 for each in memory] + [0]).astype(np.int64)
-    time = np.maximum(time[row] + document.base_time, 0)
+    exact_time = np.array([each.event.ts or 0 for each in memory] + [0])[row]
+    time = np.maximum(np.rint(exact_time).astype(np.int64) + document.base_time, 0)
     time[: len(start)] = UNKNOWN
+    step = np.full(len(op), UNKNOWN)
+    step[len(start) :] = number_steps(document.step_marks(), exact_time[len(start) :])
     allocs = np.flatnonzero(op[len(start) :] == OP_ALLOC) + len(start)
     stack = np.zeros(len(op), np.int64)
     instants = [memory[each].event for each in row[allocs].tolist()]
@@ -86,8 +94,8 @@ def read_profile(source: Source, profiler: Profiler, wanted: int | str | None) -
             missing=_MISSING,
         )
     repairs = {**document.repairs, **pairing.repairs}
-    notes = (*choice, *_notes(device, memory, rest, breaks))
-    columns = {"op": op, "id": ids, "size": size, "time": time, "stack": stack}
+    notes = tuple(_notes(device, memory, rest, breaks))
+    columns = {"op": op, "id": ids, "size": size, "time": time, "stack": stack, "step": step}
     columns["address"] = np.where(op == OP_ALLOC, address[row], UNKNOWN)
     origin = Origin(document.name, profiler.format, device, stacks, recording, repairs, notes)
     return assemble(columns, origin)

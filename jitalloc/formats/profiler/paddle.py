@@ -6,8 +6,9 @@ from typing import Annotated
 import msgspec
 
 from jitalloc.files.source import Source
+from jitalloc.formats.devices import Devices
 from jitalloc.formats.profiler.document import Event, Memory
-from jitalloc.formats.profiler.events import Profiler, read_profile
+from jitalloc.formats.profiler.events import Profiler, profile_devices
 from jitalloc.traces.trace import Trace
 
 _START = re.compile(
@@ -43,4 +44,8 @@ def matches(source: Source) -> bool:
 
 def read(source: Source, device: int | str | None) -> Trace:
     """The memory events of one place, in time order. `Place(gpu:1)` is the device `cuda:1`."""
-    return read_profile(source, _PROFILER, device)
+    return devices(source).choose(device)
+
+
+def devices(source: Source) -> Devices:
+    return profile_devices(source, _PROFILER)

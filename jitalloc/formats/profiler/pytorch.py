@@ -5,9 +5,9 @@ import re
 import msgspec
 
 from jitalloc.files.source import Source
-from jitalloc.formats.devices import CPU
+from jitalloc.formats.devices import CPU, Devices
 from jitalloc.formats.profiler.document import OUT_OF_MEMORY, Event, Memory
-from jitalloc.formats.profiler.events import Profiler, read_profile
+from jitalloc.formats.profiler.events import Profiler, profile_devices
 from jitalloc.traces.trace import Trace
 
 _START = re.compile(
@@ -45,4 +45,8 @@ def matches(source: Source) -> bool:
 
 def read(source: Source, device: int | str | None) -> Trace:
     """The memory events of one device, in time order, named after the operators around them."""
-    return read_profile(source, _PROFILER, device)
+    return devices(source).choose(device)
+
+
+def devices(source: Source) -> Devices:
+    return profile_devices(source, _PROFILER)

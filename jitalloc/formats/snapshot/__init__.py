@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitalloc.files.source import Source
+from jitalloc.formats.devices import Devices
 from jitalloc.formats.snapshot import container
 from jitalloc.formats.snapshot.events import build_trace
-from jitalloc.formats.snapshot.tables import tabulate
+from jitalloc.formats.snapshot.tables import Contents
 from jitalloc.traces.trace import Trace
 
 
@@ -22,16 +23,31 @@ def matches(source: Source) -> bool:
 
 def read(source: Source, device: int | str | None) -> Trace:
     """The trace of one device. Nothing in the file is run, and PyTorch is not needed."""
-    load = container.loader(source)
-    if load is None:
-        raise source.error("it is not a PyTorch snapshot")
     with _no_collections():
-        return from_object(load(source), source.name, device)
+        return from_object(_load(source), source.name, device)
+
+
+def devices(source: Source) -> Devices:
+    with _no_collections():
+        return devices_of(_load(source), source.name)
 
 
 def from_object(data: Any, name: str, device: int | str | None) -> Trace:
     """The trace of a snapshot that is already loaded. `data` is left as it is."""
-    return build_trace(tabulate(data, name, device))
+    return devices_of(data, name, device or 0).choose(device)
+
+
+def devices_of(data: Any, name: str, if_empty: int | str = 0) -> Devices:
+    """The devices of a loaded snapshot. One that holds nothing has only the device `if_empty`."""
+    contents = Contents(data, name, if_empty)
+    return Devices(name, contents.present(), lambda device: build_trace(contents.tabulate(device)))
+
+
+def _load(source: Source) -> Any:
+    load = container.loader(source)
+    if load is None:
+        raise source.not_a_trace("it is not a PyTorch snapshot")
+    return load(source)
 
 
 @contextmanager

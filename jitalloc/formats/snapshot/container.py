@@ -70,6 +70,7 @@ class _Snapshot(TypedDict, total=False):
     segments: list[_Segment] | None
     device_traces: list[list[_Entry]] | None
     allocator_settings: Any
+    external_annotations: Any
 
 
 def loader(source: Source) -> Callable[[Source], Any] | None:

@@ -27,6 +27,7 @@ from jitalloc.formats.snapshot.tables import (
     SEGMENT_ALLOC,
     Snapshot,
 )
+from jitalloc.formats.steps import number_steps
 from jitalloc.traces.origin import FAILURE, SYSTEM_CALL, UNKNOWN, Origin, Recording
 from jitalloc.traces.trace import Trace, assemble
 from jitalloc.units import MAX_SIZE
@@ -132,12 +133,19 @@ class _Events:
         self.columns = {name: joined(name)[order] for name in names}
         self.columns["address"] = joined("address", UNKNOWN)[order]
         self.columns["time"] = _at(entries.time, self._entry, UNKNOWN)
+        self.columns["step"] = self._steps()
         parts[-1]["free_requested"] = self._delays(lives)
         self.columns["free_requested"] = joined("free_requested", UNKNOWN)[order]
 
     def before(self, entries: np.ndarray) -> np.ndarray:
         """The number of events that come before each entry."""
         return np.searchsorted(self._entry, entries)
+
+    def _steps(self) -> np.ndarray:
+        time = np.maximum.accumulate(self.columns["time"])  # threads' clocks differ a little
+        step, timed = np.full(len(time), UNKNOWN), time != UNKNOWN
+        step[timed] = number_steps(self._snapshot.marks, time[timed])
+        return step
 
     def _stacks_of(self, entries: np.ndarray) -> list[int]:
         return self._snapshot.stacks.numbers(

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitalloc.errors import TraceError
-from jitalloc.formats.devices import CPU, Activity, choose_device, device_name
+from jitalloc.files.source import NotATrace
+from jitalloc.formats.devices import CPU, Activity, device_name
+from jitalloc.formats.snapshot.annotations import step_marks
 from jitalloc.formats.snapshot.records import Records
 from jitalloc.formats.snapshot.stacks import StackTable
+from jitalloc.formats.steps import Mark
 from jitalloc.traces.origin import SEGMENT, UNKNOWN
 
 MAX_DEVICES = 1024
@@ -79,63 +82,77 @@ class Snapshot:
     blocks: Blocks
     settings: Any
     stacks: StackTable
+    marks: list[Mark]
     has_layout: bool
     """Whether the file has a final state at all."""
     invented: bool
     """Whether `profile_plot` made it up from a profiler run."""
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
     repairs: Counter[str] = field(default_factory=Counter)
 
 
-def tabulate(data: Any, source: str, wanted: int | str | None) -> Snapshot:
-    """The columns of the wanted device, or of the one that `choose_device` picks."""
-    if isinstance(data, list | tuple):
-        data = {"segments": data}
-    if not isinstance(data, Mapping) or not ("segments" in data or "device_traces" in data):
-        raise TraceError(f"{source}: it is not a PyTorch snapshot: it has no segments")
-    all_segments = Records(_list(data, "segments", source), _places(f"{source}, segment"))
-    owner = all_segments.integers("device", 0)
-    all_segments.refuse((owner < 0) | (owner >= MAX_DEVICES), "device is not a device's index")
-    traces = _device_traces(_list(data, "device_traces", source), source)
-    actions = [trace.codes("action", _ACTIONS, OTHER) for trace in traces]
-    invented = not any(all_segments.values("segment_type")) and any(
-        "category" in row for trace in traces for row in trace.rows[:1]
-    )
+class Contents:
+    """A whole snapshot, sorted by device."""
 
-    reserved = np.bincount(owner, all_segments.sizes("total_size"), MAX_DEVICES)
-    busy = {index for index, trace in enumerate(traces) if len(trace)}
-    indices = {
-        CPU if invented and index == len(traces) - 1 else device_name(index): index
-        for index in sorted(busy.union(owner.tolist()))
-    } or {device_name(wanted or 0): 0}
-    nothing = np.zeros(0, np.uint8)
-    present = {}
-    for name, index in indices.items():
-        action = actions[index] if index in busy else nothing
-        present[name] = Activity(OOM in action, len(action), int(reserved[index]))
-    device, notes = choose_device(source, present, wanted)
-    index = indices[device]
+    def __init__(self, data: Any, source: str, if_empty: int | str = 0) -> None:
+        """`if_empty` is the device of a snapshot that holds nothing."""
+        if isinstance(data, list | tuple):
+            data = {"segments": data}
+        if not isinstance(data, Mapping) or not ("segments" in data or "device_traces" in data):
+            raise NotATrace(f"{source}: it is not a PyTorch snapshot: it has no segments")
+        self._data, self._source = data, source
+        self._segments = Records(_list(data, "segments", source), _places(f"{source}, segment"))
+        self._owner = owner = self._segments.integers("device", 0)
+        self._segments.refuse(
+            (owner < 0) | (owner >= MAX_DEVICES), "device is not a device's index"
+        )
+        traces = _device_traces(_list(data, "device_traces", source), source)
+        self._histories = {
+            index: (trace, trace.codes("action", _ACTIONS, OTHER))
+            for index, trace in enumerate(traces)
+            if len(trace)
+        }
+        self._invented = not any(self._segments.values("segment_type")) and any(
+            "category" in row for trace in traces for row in trace.rows[:1]
+        )
+        self._marks = step_marks(_list(data, "external_annotations", source), source)
+        self._indices = {
+            CPU if self._invented and index == len(traces) - 1 else device_name(index): index
+            for index in sorted({*self._histories, *owner.tolist()})
+        } or {device_name(if_empty): 0}
 
-    mine = np.flatnonzero(owner == index)
-    records = all_segments.some(mine[np.argsort(all_segments.addresses("address")[mine])])
-    trace, action = (
-        (traces[index], actions[index]) if index in busy else (Records((), str), nothing)
-    )
-    streams = _number_streams(records, trace)
-    pools = _number_pools((records, "segment_pool_id"), (trace, "pool_id"))
-    segments = _segments(records, streams[0], np.maximum(pools[0], 0))
-    return Snapshot(
-        source,
-        device,
-        _entries(trace, action, streams[1], pools[1]),
-        segments,
-        _blocks(records, segments),
-        data.get("allocator_settings"),
-        StackTable(source),
-        has_layout=data.get("segments") is not None,
-        invented=invented,
-        notes=list(notes),
-    )
+    def _history(self, index: int) -> tuple[Records, np.ndarray]:
+        return self._histories.get(index, (Records((), str), np.zeros(0, np.uint8)))
+
+    def present(self) -> dict[str, Activity]:
+        reserved = np.bincount(self._owner, self._segments.sizes("total_size"), MAX_DEVICES)
+        present = {}
+        for name, index in self._indices.items():
+            _, action = self._history(index)
+            present[name] = Activity(OOM in action, len(action), int(reserved[index]))
+        return present
+
+    def tabulate(self, device: str) -> Snapshot:
+        """The columns of one device that is present."""
+        index = self._indices[device]
+        mine = np.flatnonzero(self._owner == index)
+        records = self._segments.some(mine[np.argsort(self._segments.addresses("address")[mine])])
+        trace, action = self._history(index)
+        streams = _number_streams(records, trace)
+        pools = _number_pools((records, "segment_pool_id"), (trace, "pool_id"))
+        segments = _segments(records, streams[0], np.maximum(pools[0], 0))
+        return Snapshot(
+            self._source,
+            device,
+            _entries(trace, action, streams[1], pools[1]),
+            segments,
+            _blocks(records, segments),
+            self._data.get("allocator_settings"),
+            StackTable(self._source),
+            self._marks,
+            has_layout=self._data.get("segments") is not None,
+            invented=self._invented,
+        )
 
 
 def _places(kind: str) -> Callable[[int], str]:

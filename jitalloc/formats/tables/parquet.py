@@ -8,7 +8,7 @@ from jitalloc.errors import JitallocError
 from jitalloc.files.source import Source
 from jitalloc.formats.protocol import Batch, Columns
 from jitalloc.formats.tables.batches import check_length, read_batches
-from jitalloc.traces.column_names import EVENT
+from jitalloc.traces.column_names import EVENT, find_columns, problem_with
 from jitalloc.traces.columns import OPTIONAL, Places
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.table import choose_columns, columns_of
@@ -67,6 +67,8 @@ def describe(source: Source) -> tuple[Origin, int]:
             raise ValueError("its counts of rows disagree")
         if _is_ours(source, file):
             return decode_origin(metadata.metadata[ORIGIN_KEY], source.name, events), events
+        if problem := problem_with(find_columns(file.schema_arrow.names, EVENT), EVENT):
+            raise source.not_a_trace(problem)
         return Origin(source=source.name, format="parquet"), events
 
 

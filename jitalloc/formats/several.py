@@ -1,0 +1,111 @@
+"""Reads all the devices of a file, or all the files of a job."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from jitalloc.errors import ArgumentError, FileError, TraceError
+from jitalloc.files.source import NotATrace, Source
+from jitalloc.formats.devices import HOST, Devices, add_notes, listed
+from jitalloc.formats.protocol import DeviceFormat
+from jitalloc.formats.registry import format_to_read
+from jitalloc.traces.trace import Trace
+
+_NUMBER = re.compile(r"(\d+)", re.ASCII)
+
+
+def in_rank_order(names: Iterable[str]) -> list[str]:
+    """Sorted with numbers compared by value, so that `rank2` comes before `rank10`."""
+
+    def key(name: str) -> list[Any]:
+        return [int(part) if at % 2 else part for at, part in enumerate(_NUMBER.split(name))]
+
+    return sorted(sorted(names), key=key)
+
+
+def each_device(devices: Devices, device: int | str | None) -> dict[str, Trace]:
+    """The trace of every device, or of the wanted one, by the device's name."""
+    if device is not None:
+        trace = devices.choose(device)
+        return {trace.origin.device or devices.source: trace}
+    return {name: devices.build(name) for name in in_rank_order(devices.present)}
+
+
+def read_file(file: Any, device: int | str | None) -> dict[str, Trace]:
+    """A file's traces by device. A format without devices gives one, under the file's name."""
+    with Source(file) as source:
+        format = format_to_read(source)
+        if isinstance(format, DeviceFormat):
+            return each_device(format.devices(source), device)
+        return {source.name: format.read(source, device)}
+
+
+def read_paths(
+    paths: Iterable[str | os.PathLike[str]], device: int | str | None
+) -> dict[str, Trace]:
+    """The traces of files and folders, each named by its path below their common folder."""
+    is_named: dict[str, bool] = {}
+    for given in paths:
+        path = os.path.abspath(os.path.expanduser(given))
+        if os.path.isdir(path):
+            is_named = dict.fromkeys(_files_in(path), False) | is_named
+        else:
+            is_named[path] = True
+    if not is_named:
+        raise ArgumentError("there is no path to read")
+    root = os.path.commonpath([os.path.dirname(path) for path in is_named])
+    traces: dict[str, Trace] = {}
+    series: set[str] = set()
+    others: dict[str, TraceError] = {}
+    for path in in_rank_order(is_named):
+        name = os.path.relpath(path, root)
+        try:
+            traces |= _read_member(path, name, device, is_named[path])
+            series.add(_series(name))
+        except NotATrace as error:
+            if is_named[path]:
+                raise
+            others[name] = error
+    for name, problem in others.items():
+        if _series(name) in series:  # such as the empty file of a rank that was killed
+            raise problem
+    if not traces:
+        raise TraceError(f"{root}: no file in this folder is a trace ({others[min(others)]})")
+    if others:
+        for trace in traces.values():
+            add_notes(trace, f"Not read, since they are not traces: {listed([*others])}.")
+    return traces
+
+
+def _files_in(folder: str) -> list[str]:
+    """All that a folder holds but hidden files, without going into its folders."""
+    try:
+        names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    except OSError as error:
+        raise FileError(f"cannot read {folder}: {error.strerror}") from None
+    if not names:
+        raise TraceError(f"{folder}: the folder is empty")
+    return [os.path.join(folder, name) for name in names]
+
+
+def _series(name: str) -> str:
+    """What the names of one job's ranks have in common."""
+    return _NUMBER.sub("0", name)
+
+
+def _read_member(
+    path: str, name: str, device: int | str | None, is_named: bool
+) -> dict[str, Trace]:
+    """One of several files. The host's memory is left out where the file also has a GPU's."""
+    if not is_named and os.path.exists(path) and not os.path.isfile(path):
+        raise NotATrace(f"{name}: it is not a regular file")
+    with Source(path, name=name) as source:
+        format = format_to_read(source)
+        if device is not None or not isinstance(format, DeviceFormat):
+            return {name: format.read(source, device)}
+        devices = format.devices(source)
+        gpus = [each for each in in_rank_order(devices.present) if each not in HOST]
+        if len(gpus) <= 1:
+            return {name: devices.choose(None)}
+        return {f"{name} {gpu}": devices.build(gpu) for gpu in gpus}
