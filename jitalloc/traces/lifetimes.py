@@ -4,18 +4,26 @@ import numpy as np
 
 from jitalloc.compiled.jit import entry
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.origin import UNKNOWN
-from jitalloc.traces.trace import Trace
 
 
-def freed_at(trace: Trace) -> np.ndarray:
+def freed_at(trace: Chunk) -> np.ndarray:
     """For each event, the event that frees the block that it allocates. Takes linear time.
 
     The value is `UNKNOWN` for a block that is never freed, and for every free and release.
+    `trace` must start with no live blocks, as a `Trace` and a stream's first chunk do.
     """
     freed = np.full(len(trace), UNKNOWN, np.int64)
     _pair(trace.op, trace.links.slot, np.empty(trace.links.slots, np.int64), freed)
     return freed
+
+
+def still_live(trace: Chunk) -> np.ndarray:
+    """The allocations that the trace never frees, in order."""
+    allocated_at = np.full(trace.links.slots, UNKNOWN, np.int64)
+    _follow(trace.op, trace.links.slot, allocated_at)
+    return np.sort(allocated_at[allocated_at != UNKNOWN])
 
 
 @entry
@@ -25,3 +33,9 @@ def _pair(op: np.ndarray, slot: np.ndarray, allocated_at: np.ndarray, freed: np.
             allocated_at[slot[event]] = event
         elif op[event] == OP_FREE:
             freed[allocated_at[slot[event]]] = event
+
+
+@entry
+def _follow(op: np.ndarray, slot: np.ndarray, allocated_at: np.ndarray) -> None:
+    for event in range(len(op)):
+        allocated_at[slot[event]] = event if op[event] == OP_ALLOC else UNKNOWN

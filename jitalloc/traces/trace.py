@@ -3,29 +3,97 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError, TraceError
-from jitalloc.traces.chunk import Chunk, Linker, Links
+from jitalloc.support.text import printable
+from jitalloc.traces.allocations import allocation_table
+from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Frame, Origin
+from jitalloc.traces.reshape.recipe import Recipe
+from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, joined
+from jitalloc.traces.reshape.select import Rescaled, Without, choose
+from jitalloc.traces.reshape.window import Window
 from jitalloc.traces.table import columns_of, is_table
 
 STRAY_FREES = "dropped frees of blocks that the trace never saw allocated"
 
+Names = str | Iterable[str] | None
+Result = TypeVar("Result")
 
-class Trace(Chunk):
+
+class _Data(Generic[Result]):
+    """What traces and streams share. A trace's transforms give traces; a stream's are lazy."""
+
+    origin: Origin
+
+    def __iter__(self) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+    def _whole(self) -> "Trace":
+        raise NotImplementedError
+
+    def _made(self, recipe: Recipe) -> Result:
+        raise NotImplementedError
+
+    def allocations(self, live_at: int | None = None) -> Any:
+        """A `pyarrow.Table` with a row for each block, in order of allocation.
+
+        Its columns are `id`, `size`, `event`, `freed` and `lifetime` (in events; both null for a
+        block that is never freed), `source`, `category`, and the trace's optional columns. With
+        `live_at`, it has only the blocks that are live after that many events.
+        """
+        trace = self._whole()
+        return allocation_table(trace, trace.origin, live_at)
+
+    def without(self, mask: Any = None, *, source: Names = None, category: Names = None) -> Result:
+        """The same events, less some allocations and their frees.
+
+        `mask` is true for each row of `allocations()` to leave out. `source` is a part of that
+        table's `source`, such as `"optimizer.py:74"` or `"optimizer.py"`. `source` and `category`
+        may be lists. A block is left out if it meets all the conditions that are given.
+        """
+        return self._made(Without(self, choose(mask, source, category)))
+
+    def rescale(
+        self, factor: float, mask: Any = None, *, source: Names = None, category: Names = None
+    ) -> Result:
+        """The same events, with sizes multiplied by `factor` and rounded to the nearest byte.
+
+        The other arguments choose blocks as in `without`; the default is every block.
+        """
+        return self._made(Rescaled(self, factor, choose(mask, source, category)))
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Save as `.parquet`, which keeps everything, or as `.csv` or `.csv.gz`."""
+        _write(self, path)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        from jitalloc.traces.arrow import arrow_table
+
+        trace = self._whole()
+        return arrow_table(columns_in(trace), trace.columns).__arrow_c_stream__(requested_schema)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        """`pandas.DataFrame` asks for this, and would otherwise make one row of each chunk."""
+        raise ArgumentError(
+            "a trace is a table, not an array: use pandas.DataFrame.from_arrow(trace) or "
+            'pyarrow.table(trace).to_pandas(), or take a column such as trace["size"]'
+        )
+
+
+class Trace(_Data["Trace"], Chunk):
     """Allocations, frees and releases, in order.
 
     `op` holds `"alloc"`, `"free"` or `"release"`. An id pairs a free with its allocation, and may
     be used again once freed. `stack` points into `stacks`, whose frames are `(filename, line,
     name)`, innermost first. Raises `TraceError`, naming the event, if the columns are inconsistent.
     """
-
-    origin: Origin
 
     def __init__(
         self,
@@ -62,14 +130,26 @@ class Trace(Chunk):
 
     def __repr__(self) -> str:
         heading = f"<Trace of {len(self):,} events from {self.origin.source}>"
-        return "\n".join([heading, *self.origin.remarks()])
+        return "\n".join(map(printable, [heading, *self.origin.remarks()]))
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Save as `.parquet`, which keeps everything, or as `.csv` or `.csv.gz`."""
-        _write(self, path)
+    @overload
+    def __getitem__(self, key: str) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Trace": ...
+    def __getitem__(self, key: str | slice) -> "np.ndarray | Trace":
+        """A column by name; or the blocks live at a slice's start, and then the slice's events."""
+        if isinstance(key, str):
+            return super().__getitem__(key)
+        return self._made(Window(self, key))
+
+    def _whole(self) -> "Trace":
+        return self
+
+    def _made(self, recipe: Recipe) -> "Trace":
+        return Reshaped(recipe).load()
 
 
-class Stream:
+class Stream(_Data["Stream"]):
     """A trace that arrives in chunks. Its memory grows with the live blocks, not with its length.
 
     `chunks` is an iterable of tables (dicts of columns, Arrow batches, pandas or Polars frames),
@@ -87,6 +167,10 @@ class Stream:
         self.events = events
         """The number of events, if it is known beforehand."""
         self.origin = Origin(source="stream")
+        self._stacks = StackTable()
+        for trace in chunks if isinstance(chunks, Sequence) else ():
+            if isinstance(trace, Trace):
+                self._adopt_stacks(trace)
 
     @property
     def repeatable(self) -> bool:
@@ -101,11 +185,31 @@ class Stream:
         empty = True
         for table in self._chunks() if callable(self._chunks) else self._chunks:
             empty, self._had_chunks = False, True
-            yield linker.link(_columns_of(table))
+            yield linker.link(self._columns_of(table))
         if empty and self._had_chunks:
             raise ArgumentError(
                 "this stream is empty when read again: its function must return a new iterator"
             )
+
+    def _columns_of(self, table: Any) -> dict[str, Any]:
+        if isinstance(table, Chunk):
+            columns: dict[str, Any] = columns_in(table)
+            owner = table if isinstance(table, Trace) else self._chunks
+            has_stacks = "stack" in columns and isinstance(owner, Events)
+            columns["stack"] = self._adopt_stacks(owner)[table["stack"]] if has_stacks else None
+            return columns
+        if not is_table(table):
+            raise TraceError(f"a chunk must be a table of columns, not a {type(table).__name__}")
+        return columns_of(table, "stream")
+
+    def _adopt_stacks(self, trace: Any) -> np.ndarray:
+        numbers = self._stacks.numbers(trace.origin.stacks)
+        self.origin = replace(self.origin, stacks=self._stacks.stacks)
+        return numbers
+
+    def __getitem__(self, events: slice) -> "Stream":
+        """The blocks live at the slice's start, and then the slice's events."""
+        return self._made(Window(self, events))
 
     def __len__(self) -> int:
         if self.events is None:
@@ -114,15 +218,44 @@ class Stream:
 
     def __repr__(self) -> str:
         length = "" if self.events is None else f" of {self.events:,} events"
-        return f"<Stream{length} from {self.origin.source}>"
+        return f"<Stream{length} from {printable(self.origin.source)}>"
 
     def load(self) -> Trace:
         """All the events as one `Trace` in memory."""
-        return join_chunks(self, self.origin)
+        chunks = list(iter(self))
+        return join_chunks(chunks, self.origin)
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Save as `Trace.write` does, a chunk at a time."""
-        _write(self, path)
+    def _whole(self) -> Trace:
+        return self.load()
+
+    def _made(self, recipe: Recipe) -> "Stream":
+        return Reshaped(recipe)
+
+
+class Reshaped(Stream):
+    """The result of a transform. Each replay reads the transform's sources again."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    @property
+    def origin(self) -> Origin:  # type: ignore[override]
+        return replace(self._origin, stacks=self._recipe.stacks())
+
+    @cached_property
+    def _origin(self) -> Origin:
+        return self._recipe.origin()
+
+    @property
+    def events(self) -> int | None:  # type: ignore[override]
+        return self._recipe.events()
+
+    @property
+    def repeatable(self) -> bool:
+        return all(each.repeatable for each in self._recipe.sources if isinstance(each, Stream))
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self._recipe.chunks()
 
 
 Events = Trace | Stream
@@ -137,36 +270,17 @@ def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
         raise Places(origin.source).error(first + event, problem)
 
 
-def _write(trace: Events, path: str | os.PathLike[str]) -> None:
+def _write(trace: Any, path: str | os.PathLike[str]) -> None:
     from jitalloc.formats import write_trace  # the formats are built on this module
 
     write_trace(trace, path)
 
 
-def _columns_of(table: Any) -> dict[str, Any]:
-    if isinstance(table, Mapping):
-        return dict(table)
-    if isinstance(table, Chunk):
-        return {name: table[name] for name in table.columns}
-    if not is_table(table):
-        raise TraceError(f"a chunk must be a table of columns, not a {type(table).__name__}")
-    return columns_of(table, "stream")
-
-
 def join_chunks(chunks: Iterable[Chunk], origin: Origin) -> Trace:
     """All the chunks of one `Linker` as one trace."""
     parts = list(chunks) or [Linker(Places()).link(dict.fromkeys(("op", "id", "size"), ()))]
-    names = dict.fromkeys(name for part in parts for name in part.columns)
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
-    columns["id"] = columns["id"].astype(np.int64, copy=False)
-    slot, lane = np.concatenate([part.links.slot for part in parts]), None
-    if any(part.links.lane is not None for part in parts):
-        lanes = [
-            np.zeros(len(p), np.uint32) if p.links.lane is None else p.links.lane for p in parts
-        ]
-        lane = np.concatenate(lanes)
-    slots = max(part.links.slots for part in parts)
-    whole = Chunk(columns, Links(slot, slots, lane, parts[-1].links.lanes))
+    whole = joined(parts)
+    whole = changed(whole, {"id": whole.id.astype(np.int64, copy=False)})
     return Trace.__new__(Trace)._fill(whole, origin)
 
 

@@ -35,7 +35,7 @@ def training(
     hidden: int = 1024,
     batch: int = 8,
     sequence: tuple[int, int] = (128, 1024),
-) -> Stream:
+) -> "Workload":
     """A transformer trained with Adam in float32, with a new sequence length at each step."""
     counts = {"layers": layers, "hidden": hidden, "batch": batch}
     layers, hidden, batch = (whole_number(n, name, 1, 1 << 16) for name, n in counts.items())
@@ -43,7 +43,7 @@ def training(
     shape = [layers, hidden, batch, shortest, longest]
     if 4 * batch * longest * max(longest * (hidden // 64 + 1), 1 << 18) > MAX_SIZE:
         raise ArgumentError("a tensor of this model would be larger than the limit of 1 PiB")
-    return _Workload("training", events, seed, partial(generators.training, shape))
+    return Workload("training", events, seed, partial(generators.training, shape))
 
 
 def steady(
@@ -52,17 +52,17 @@ def steady(
     *,
     live: int = 1000,
     sizes: tuple[Size, Size] = (256, 16 * MiB),
-) -> Stream:
+) -> "Workload":
     """`live` blocks of log-uniform sizes, of which one at random is replaced, again and again."""
     return _churn("steady", events, seed, live, _log_uniform(sizes))
 
 
-def ties(events: int = 1_000_000, seed: int = 0, *, live: int = 20_000) -> Stream:
+def ties(events: int = 1_000_000, seed: int = 0, *, live: int = 20_000) -> "Workload":
     """Steady churn with only eight sizes, up to 1 MiB, so that many free blocks tie."""
     return _churn("ties", events, seed, live, _TIE_SIZES)
 
 
-def crowded(events: int = 2_000_000, seed: int = 0, *, live: int = 500_000) -> Stream:
+def crowded(events: int = 2_000_000, seed: int = 0, *, live: int = 500_000) -> "Workload":
     """Steady churn of so many blocks, of 64 B to 64 KiB, that their metadata outgrows the cache."""
     return _churn("crowded", events, seed, live, _log_uniform((64, 64 * KiB)))
 
@@ -76,19 +76,19 @@ def serving(
     token_bytes: Size = 4 * KiB,
     prompt: tuple[int, int] = (32, 2048),
     output: tuple[int, int] = (16, 512),
-) -> Stream:
+) -> "Workload":
     """An LLM that serves `requests` at once. Each token copies each layer's KV cache to a larger
     block, and a finished request makes way for a new one."""
     counts = {"requests": requests, "layers": layers}
     shape = [whole_number(count, name, 1, 1 << 12) for name, count in counts.items()]
     shape += [whole_number(parse_size(token_bytes, "token_bytes"), "token_bytes", 1, 64 * MiB)]
     shape += [*_span("prompt", prompt, most=1 << 20), *_span("output", output, most=1 << 20)]
-    return _Workload("serving", events, seed, partial(generators.serving, shape))
+    return Workload("serving", events, seed, partial(generators.serving, shape))
 
 
 def synthetic(
     events: int = 1_000_000, *, size: Distribution, lifetime: Distribution, seed: int = 0
-) -> Stream:
+) -> "Workload":
     """Blocks whose sizes and lifetimes are drawn from the user's own distributions.
 
     Each is a number, a sequence to draw from, a function `(rng, count)` that returns `count`
@@ -98,12 +98,12 @@ def synthetic(
     draws = _Draw("size", size), _Draw("lifetime", lifetime)
     for draw in draws:
         draw(np.random.default_rng(0), 2)  # refuse a bad distribution now, not in the replay
-    return _Workload("synthetic", events, seed, partial(generators.synthetic, *draws))
+    return Workload("synthetic", events, seed, partial(generators.synthetic, *draws))
 
 
-def _churn(name: str, events: int, seed: int, live: int, sizes: Distribution) -> Stream:
+def _churn(name: str, events: int, seed: int, live: int, sizes: Distribution) -> "Workload":
     live = whole_number(live, "live", 1, _MAX_LIVE)
-    return _Workload(name, events, seed, partial(generators.churn, live, _Draw("size", sizes)))
+    return Workload(name, events, seed, partial(generators.churn, live, _Draw("size", sizes)))
 
 
 def _log_uniform(sizes: tuple[Size, Size]) -> Distribution:
@@ -155,17 +155,24 @@ class _Draw:
         return values.astype(np.int64)
 
 
-class _Workload(Stream):
+class Workload(Stream):
+    """A stream that is generated from a seed."""
+
     def __init__(
         self, name: str, events: int, seed: int, generate: Callable[..., Iterator[Any]]
     ) -> None:
         super().__init__(generate, whole_number(events, "events"))
-        self._generate, self._seed = generate, whole_number(seed, "seed", most=1 << 128)
+        self._name, self._generate = name, generate
+        self.seed = whole_number(seed, "seed", most=1 << 128)
         self.origin = Origin(source=f"the {name} workload")
+
+    def with_seed(self, seed: int) -> "Workload":
+        """The same workload with other random numbers."""
+        return Workload(self._name, len(self), seed, self._generate)
 
     def __iter__(self) -> Iterator[Chunk]:
         left = len(self)
-        batches = self._generate(np.random.default_rng(self._seed))
+        batches = self._generate(np.random.default_rng(self.seed))
         while left:
             op, slot, size, slots = next(batches)
             columns = {"op": op[:left], "id": slot[:left], "size": size[:left]}

@@ -151,3 +151,28 @@ def test_categories_steps_and_uses_survive_parquet(tmp_path):
     assert (back.origin.framework, back.origin.uses.tolist()) == ("jax", [(1, 0, True)])
     with pytest.raises(ja.TraceError, match="event 0: there is no category 6"):
         assemble(columns | {"category": [6, 0]}, origin)
+
+
+def test_a_stream_of_dicts_honours_the_names_that_a_table_does():
+    table = {"Operation": ["alloc"], "block_id": [1], "bytes": [8], "stream_id": [7]}
+    assert ja.Stream([table]).load().stream.tolist() == [7]
+
+
+@pytest.mark.parametrize("given", [list, iter])
+def test_a_stream_of_traces_keeps_the_stacks_of_each(tmp_path, given):
+    def made(line):
+        stacks = [[], [("train.py", line, "f")]]
+        return ja.Trace(["alloc"], [line], [8], stack=[1], stacks=stacks)
+
+    ja.Stream(given([made(1), made(2)])).write(tmp_path / "both.parquet")
+    for trace in (ja.read_trace(tmp_path / "both.parquet"), ja.Stream(given([made(1), made(2)]))):
+        assert trace.allocations()["source"].to_pylist() == ["train.py:1 in f", "train.py:2 in f"]
+    assert "train.py:2" in str(ja.explain(ja.Stream([made(1), made(2)])))
+
+
+def test_a_traces_repr_holds_no_escape_codes(tmp_path):
+    path = tmp_path / "\x1b[2J.parquet"
+    ja.Trace(["alloc"], [1], [8]).write(path)
+    for text in (repr(ja.read_trace(path)), repr(ja.stream_trace(path))):
+        assert "[2J" in text
+        assert "\x1b" not in text

@@ -69,3 +69,9 @@ def test_a_billion_events_cost_nothing_until_they_are_read():
 def test_bad_arguments_are_refused_at_once(make):
     with pytest.raises(ja.ArgumentError):
         make()
+
+
+def test_with_seed_gives_the_workload_of_that_seed():
+    first, other = (ja.workloads.steady(100, seed, live=9) for seed in (1, 2))
+    assert first.with_seed(2).load().size.tolist() == other.load().size.tolist()
+    assert (first.seed, first.with_seed(2).seed) == (1, 2)

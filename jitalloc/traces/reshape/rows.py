@@ -1,0 +1,54 @@
+"""Takes rows from chunks and joins chunks, keeping their links."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jitalloc.traces.chunk import Chunk, Links
+from jitalloc.traces.origin import Stack
+
+
+def columns_in(chunk: Chunk) -> dict[str, np.ndarray]:
+    return {name: chunk[name] for name in chunk.columns}
+
+
+def take(chunk: Chunk, rows: np.ndarray | slice) -> Chunk:
+    """Some of the events. The links hold as long as no free is taken without its allocation."""
+    links = chunk.links
+    lane = None if links.lane is None else links.lane[rows]
+    columns = {name: chunk[name][rows] for name in chunk.columns}
+    return Chunk(columns, links._replace(slot=links.slot[rows], lane=lane))
+
+
+def changed(chunk: Chunk, columns: Mapping[str, np.ndarray | None]) -> Chunk:
+    """The chunk with these columns replaced, or left out where they are None."""
+    merged = {**columns_in(chunk), **columns}
+    return Chunk({name: new for name, new in merged.items() if new is not None}, chunk.links)
+
+
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    """One or more chunks of one trace, in order, as one."""
+    names = dict.fromkeys(name for chunk in chunks for name in chunk.columns)
+    columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
+    links = [chunk.links for chunk in chunks]
+    slot, lane = np.concatenate([link.slot for link in links]), None
+    if any(link.lane is not None for link in links):
+        lanes = [np.zeros_like(link.slot) if link.lane is None else link.lane for link in links]
+        lane = np.concatenate(lanes)
+    return Chunk(columns, Links(slot, max(link.slots for link in links), lane, links[-1].lanes))
+
+
+class StackTable:
+    """One numbering for the stacks of several traces."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Stack, int] = {(): 0}
+
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        return tuple(self._numbers)
+
+    def numbers(self, stacks: Sequence[Stack]) -> np.ndarray:
+        """The table's number for each of a trace's stacks. New stacks are added."""
+        known = self._numbers
+        return np.array([known.setdefault(stack, len(known)) for stack in stacks], np.int64)
