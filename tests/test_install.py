@@ -5,6 +5,8 @@ import shutil
 import subprocess
 
 import pytest
+from hatchling.metadata.core import ProjectMetadata
+from packaging.requirements import Requirement
 
 from tests.conftest import ROOT, absent
 from tests.processes import python
@@ -47,3 +49,13 @@ def test_an_installed_copy_runs_the_main_job_where_it_cannot_write(source, tmp_p
         assert json.loads(done.stdout)["peak_reserved"] == 4 * 500 * 2**20
     assert "compiling" not in done.stderr
     assert (site / "jitalloc" / "answers" / "pictures" / "report" / "page.html").is_file()
+
+
+def test_no_extra_pins_a_version_or_asks_for_what_a_platform_lacks():
+    extras = ProjectMetadata(str(ROOT), None).config["project"]["optional-dependencies"]
+    needs = {name: list(map(Requirement, lines)) for name, lines in extras.items()}
+    operators = {each.operator for extra in needs.values() for r in extra for each in r.specifier}
+    assert operators == {">="}
+    for extra, lacking in (("cuda", "darwin"), ("memray", "win32")):
+        assert needs[extra][0].marker.evaluate({"sys_platform": "linux"})
+        assert not needs[extra][0].marker.evaluate({"sys_platform": lacking})

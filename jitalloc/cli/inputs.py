@@ -37,7 +37,11 @@ def device(arguments: Namespace) -> int | str | None:
 
 def source(file: str) -> Any:
     """What `read_trace` takes for a FILE argument."""
-    return sys.stdin.buffer if file == "-" else file
+    if file != "-":
+        return file
+    if sys.stdin is None:
+        raise ja.FileError("cannot read standard input: it is closed")
+    return sys.stdin.buffer
 
 
 def trace_and_policy(arguments: Namespace) -> tuple["Events", "ja.Policy | None"]:

@@ -54,3 +54,10 @@ def question(parser: ArgumentParser, count: str | None = None) -> None:
 def output(parser: ArgumentParser, text: str) -> None:
     parser.add_argument("target", nargs="?", metavar="OUTPUT", help=text)
     parser.add_argument("-o", "--output", "--out", help="the same, as an option")
+    force(parser)
+
+
+def force(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--force", action="store_true", help="replace the output even if it is another kind of file"
+    )

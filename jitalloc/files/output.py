@@ -1,14 +1,22 @@
-"""Writes files whole or not at all."""
+"""Writes files whole or not at all, and never over a file of another kind."""
 
 import gzip
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
 
-from jitalloc.errors import ArgumentError, FileError, JitallocError
+from jitalloc.errors import ArgumentError, FileError, JitallocError, TraceError
+from jitalloc.files.drafts import draft_of
+from jitalloc.files.source import Source
+
+
+class Kind(NamedTuple):
+    """A kind of file that jitalloc writes."""
+
+    name: str
+    """With its article, such as "a plan"."""
+    matches: Callable[[Source], bool]
 
 
 def path_of(path: str | os.PathLike[str]) -> str:
@@ -17,30 +25,41 @@ def path_of(path: str | os.PathLike[str]) -> str:
     return os.path.expanduser(path)
 
 
+def refuse_other_kind(path: str | os.PathLike[str], kind: Kind, overwrite: bool) -> None:
+    """Unless `overwrite`, raise `FileError` if `path` holds anything that is not of this kind."""
+    name = path_of(path)
+    if overwrite or not os.path.isfile(name) or not os.path.getsize(name):
+        return
+    try:
+        with Source(name, limit=None) as source:
+            if kind.matches(source):
+                return
+    except TraceError:
+        pass
+    raise FileError(
+        f"{path} exists and is not {kind.name}, so it is kept; to replace it, pass overwrite=True "
+        "or --force"
+    )
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A new file that replaces `path` when the block ends. After an exception it is deleted."""
+    """A new file that replaces `path` when the block ends. After an exception it is deleted.
+
+    Callers first see to it, as with `refuse_other_kind`, that what is at `path` may be lost.
+    """
     target = os.path.realpath(path_of(path))
-    draft = os.path.join(os.path.dirname(target), f".jitalloc-{secrets.token_hex(8)}.part")
     try:
         if os.path.exists(target) and not os.path.isfile(target):
             raise FileError(f"cannot write {path}: it is not a regular file")
         if os.path.exists(target) and not os.access(target, os.W_OK):
             raise FileError(f"cannot write {path}: it is read-only")
-        with open(draft, "xb") as file:
-            with suppress(OSError):
-                shutil.copymode(target, draft)
+        with draft_of(target) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
     except OSError as error:
         if isinstance(error, JitallocError):
             raise
         raise FileError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        with suppress(OSError):
-            os.remove(draft)
 
 
 @contextmanager

@@ -18,6 +18,8 @@ from jitalloc.units import GiB, KiB, MiB, format_size
 
 MAX_BYTES = 64 * GiB
 """The largest file, once unpacked, that is read into memory."""
+MAX_PIPED = 2 * GiB
+"""The most that is taken from a pipe or a device, which may never end."""
 MAX_LINE = 4 * MiB
 MAX_LAYERS = 3
 """The most compressions, one inside another."""
@@ -53,9 +55,8 @@ class Source:
                 f"a trace is read from a path, an open file or a table, not {type(file).__name__}"
             )
         given = os.fspath(file) if is_path else getattr(file, "name", None)
-        self.name: str = name or (
-            os.path.basename(given) if isinstance(given, str) else "open file"
-        )
+        name = name or (os.path.basename(given) if isinstance(given, str) else "open file")
+        self.name: str = name.encode(errors="backslashreplace").decode()
         self.path: str | None = None
         """The file's path, if reading that gives the unpacked bytes."""
         with ExitStack() as stack:
@@ -78,15 +79,16 @@ class Source:
         elif getattr(file, "closed", False):
             raise FileError(f"cannot read {self.name}: it is closed")
         plain_file = not is_path and isinstance(file, io.BytesIO | io.BufferedReader | io.FileIO)
-        if not (self.path or (plain_file and file.seekable())):
+        piped = _is_piped(file)
+        if not (self.path or (plain_file and not piped and file.seekable())):
             import tempfile
 
             copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            self._copy(file, copy)
+            self._copy(file, copy, piped)
             file = copy
         self._file, self._start = file, file.tell()
-        self._packed = file.seek(0, os.SEEK_END) - self._start
-        self._check_size(self._packed)
+        self.packed_size = file.seek(0, os.SEEK_END) - self._start
+        self._check_size(self.packed_size)
         while True:
             with self.open() as stream:
                 self.head: bytes = stream.read(HEAD_BYTES)
@@ -100,7 +102,7 @@ class Source:
             self._layers.append(layer)
             self.path = None
 
-    def _copy(self, file: Any, copy: IO[bytes]) -> None:
+    def _copy(self, file: Any, copy: IO[bytes], piped: bool) -> None:
         while True:
             try:
                 data = file.read(MiB)
@@ -114,6 +116,11 @@ class Source:
                 break
             copy.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
             self._check_size(copy.tell())
+            if piped and copy.tell() > MAX_PIPED:
+                raise self.error(
+                    f"it passes the limit of {format_size(MAX_PIPED)} for standard input and "
+                    "pipes; save it as a file first"
+                )
         copy.seek(0)
 
     def close(self) -> None:
@@ -143,7 +150,7 @@ class Source:
 
     def open(self) -> IO[bytes]:
         """A new stream of the unpacked bytes. It can seek only if nothing was packed."""
-        window = _Window(self._file, self.name, self._start, self._packed)
+        window = _Window(self._file, self.name, self._start, self.packed_size)
         stream: Any = io.BufferedReader(window)
         for layer in self._layers:
             stream = io.BufferedReader(_Pulled(self._unpack(layer, stream, window)), HEAD_BYTES)
@@ -185,7 +192,7 @@ class Source:
     def read(self) -> bytes:
         """All the unpacked bytes."""
         with self.open() as stream:
-            return _drain(stream) if self._layers else stream.read(self._packed)
+            return _drain(stream) if self._layers else stream.read(self.packed_size)
 
     def seekable(self) -> IO[bytes]:
         """Like `open`, but it can always seek: packed data is unpacked to a temporary file."""
@@ -266,6 +273,13 @@ class Source:
         """Whether `found` is true of any block in the first `SEARCH_BYTES` of the text."""
         blocks = islice(self.blocks(), SEARCH_BYTES // MiB)
         return any(found(block.replace(b"\xc2\xa0", b" ")) for block in blocks)
+
+
+def _is_piped(file: Any) -> bool:
+    try:
+        return not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    except (AttributeError, OSError, TypeError, ValueError):  # a file in memory
+        return False
 
 
 def decode(data: bytes) -> str:

@@ -4,8 +4,9 @@ import importlib
 from typing import NamedTuple, cast
 
 from jitalloc.errors import ArgumentError
-from jitalloc.files.source import Source
+from jitalloc.files.source import HEAD_BYTES, SEARCH_BYTES, Source
 from jitalloc.formats.protocol import BatchFormat, Format
+from jitalloc.units import format_size
 
 
 class Entry(NamedTuple):
@@ -69,4 +70,10 @@ def _matching(source: Source) -> Entry:
     from jitalloc.formats.tables.bad_header import refuse_bad_header
 
     refuse_bad_header(source)
+    if len(source.head) == HEAD_BYTES and "\0" not in source.head_text:
+        raise source.not_a_trace(
+            f"no known format begins within the limits: the first {format_size(HEAD_BYTES)} for a "
+            "CSV header, the keys of JSON, or an mtrace or .rep file, and the first "
+            f"{format_size(SEARCH_BYTES)} for any other log"
+        )
     raise source.not_a_trace("it is not a trace in any known format")

@@ -1,7 +1,7 @@
 """What a trace holds besides its events: where it came from and what the real allocator did."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,15 @@ Stack = tuple[Frame, ...]
 """Frames, innermost first."""
 
 
+def _summary(record: Any, counted: tuple[str, ...]) -> str:
+    """Like a dataclass's `repr`, with only the length of each field that may be long."""
+    shown = [
+        f"{name}=<{len(value):,}>" if name in counted else f"{name}={value!r}"
+        for name, value in ((each.name, getattr(record, each.name)) for each in fields(record))
+    ]
+    return f"{type(record).__name__}({', '.join(shown)})"
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     """What the real allocator did. The addresses that it gave are a trace column."""
@@ -72,6 +81,9 @@ class Recording:
     failures: np.ndarray = field(default_factory=lambda: np.empty(0, FAILURE))
     missing: str = ""
     """What the file lacks for an exact reproduction, as a phrase; empty if nothing."""
+
+    def __repr__(self) -> str:
+        return _summary(self, ("start_segments", "start_blocks", "system_calls", "failures"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +111,9 @@ class Origin:
     def __post_init__(self) -> None:
         if not self.framework:  # which also serves Parquet files that were written without one
             object.__setattr__(self, "framework", _FRAMEWORKS.get(self.format, ""))
+
+    def __repr__(self) -> str:
+        return _summary(self, ("stacks", "uses"))
 
     def remarks(self) -> list[str]:
         """The repairs and notes, one line each."""

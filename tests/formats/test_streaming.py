@@ -61,10 +61,11 @@ def test_columns_that_first_appear_in_later_chunks_are_written(tmp_path, ending)
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, ending):
-    (path := tmp_path / f"run{ending}").write_text("old")
+    everything().write(path := tmp_path / f"run{ending}")
+    old = path.read_bytes()
     with pytest.raises(ja.TraceError, match="allocated again"):
         ja.Stream([{"op": ["alloc"], "id": [1], "size": [10]}] * 2).write(path)
-    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]
+    assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, old)]
 
 
 def test_writing_through_a_link_keeps_the_link_and_the_mode(tmp_path):

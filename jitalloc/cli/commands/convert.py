@@ -13,11 +13,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
+    from jitalloc.formats import write_trace
+
     path = inputs.output_path(arguments)
     if path is None:
         raise ja.ArgumentError("name the file to write: jitalloc convert FILE OUTPUT")
     trace = inputs.read(arguments, arguments.file)
-    trace.write(path)
+    write_trace(trace, path, overwrite=arguments.force)
     notes = trace.origin.remarks()
     data = {"output": path, "format": trace.origin.format, "notes": notes}
     return Reply(data, f"Wrote {path}", *notes)

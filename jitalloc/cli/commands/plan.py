@@ -22,6 +22,8 @@ def run(arguments: Namespace) -> Answer:
     from jitalloc.planning.reading import lifetimes_in, lifetimes_of
 
     path = inputs.output_path(arguments)
+    if path:
+        minimalloc.check_plan_path(path, arguments.force)
     if arguments.stream:
         lifetimes, notes = lifetimes_of(inputs.read(arguments, arguments.file))
     else:
@@ -35,6 +37,6 @@ def run(arguments: Namespace) -> Answer:
         data["fits"] = found.size <= parse_size(arguments.capacity)
         lines.append(f"It {'fits' if data['fits'] else 'does not fit'} in {arguments.capacity}.")
     if path:
-        minimalloc.write_plan(path, ids, lower, upper, size, found.offsets)
+        minimalloc.write_plan(path, ids, lower, upper, size, found.offsets, arguments.force)
         lines.append(f"Wrote {path}")
     return Reply(data | {"offsets": found.offsets.tolist()}, *lines)

@@ -15,5 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> Answer:
     path = inputs.output_path(arguments) or "jitalloc-report.html"
     trace, policy = inputs.trace_and_policy(arguments)
-    explanation = ja.report(trace, path, policy, arguments.capacity, start=arguments.start)
+    explanation = ja.report(
+        trace, path, policy, arguments.capacity, start=arguments.start, overwrite=arguments.force
+    )
     return Reply({"output": path} | explanation.to_dict(), explanation.verdict, f"Wrote {path}")

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.errors import ArgumentError
-from jitalloc.files.output import compressed_by_name, path_of, replacing
+from jitalloc.files.output import Kind, compressed_by_name, path_of, refuse_other_kind, replacing
 from jitalloc.files.source import Source
 from jitalloc.files.spreadsheet import as_text, from_text
 from jitalloc.formats.tables import delimited
@@ -114,6 +114,17 @@ def read(source: Source, device: int | str | None = None) -> Trace:
     return assemble(columns, Origin(source.name, "minimalloc", repairs=repairs))
 
 
+def check_plan_path(path: str | os.PathLike[str], overwrite: bool) -> None:
+    """Raise if a plan may not be written there. A search is long, so this can be asked first."""
+    if path_of(path).lower().endswith(".parquet"):
+        raise ArgumentError(f"cannot write {path_of(path)}: a plan is written as CSV")
+    refuse_other_kind(path, Kind("a plan", _is_plan), overwrite)
+
+
+def _is_plan(source: Source) -> bool:
+    return delimited.find_header(source, (*COLUMNS, "offset")) is not None
+
+
 def write_plan(
     path: str | os.PathLike[str],
     ids: Sequence[object],
@@ -121,10 +132,10 @@ def write_plan(
     upper: ArrayLike,
     size: ArrayLike,
     offsets: ArrayLike,
+    overwrite: bool = False,
 ) -> None:
     """Save a plan whole or not at all. An id that looks like a formula gets a leading `'`."""
-    if path_of(path).lower().endswith(".parquet"):
-        raise ArgumentError(f"cannot write {path_of(path)}: a plan is written as CSV")
+    check_plan_path(path, overwrite)
     names = [as_text(str(id)) for id in ids]
     columns = [np.ravel(column).tolist() for column in (lower, upper, size, offsets)]
     if any(len(column) != len(names) for column in columns):

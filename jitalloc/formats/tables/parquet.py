@@ -1,11 +1,12 @@
 """Parquet: our own files, which keep everything, and plain tables from elsewhere."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
 from jitalloc.errors import JitallocError
-from jitalloc.files.source import Source
+from jitalloc.files.source import ANY_RATIO_UP_TO, MAX_RATIO, Source
 from jitalloc.formats.protocol import Batch, Columns
 from jitalloc.formats.tables.batches import check_length, read_batches
 from jitalloc.traces.column_names import EVENT, find_columns, problem_with
@@ -17,12 +18,21 @@ from jitalloc.traces.trace import Trace
 VERSION = 1
 VERSION_KEY, ORIGIN_KEY = b"jitalloc.version", b"jitalloc.origin"
 BATCH_EVENTS = 1 << 18
+MAX_DENSITY, ANY_DENSITY_UP_TO = 1_000, 4_000_000
+"""Past its first four million, a file that is read into memory may hold 1,000 events a byte."""
 COLUMNS = (*EVENT, *OPTIONAL)
 ALWAYS_WRITTEN = EVENT
 
 
 def matches(source: Source) -> bool:
-    return source.head.startswith(b"PAR1")
+    """Raises `NotATrace` for a Parquet file that has other columns than a trace's."""
+    if not source.head.startswith(b"PAR1"):
+        return False
+    with _opened(source) as file:
+        _is_ours(source, file)
+        if problem := problem_with(find_columns(file.schema_arrow.names, EVENT), EVENT):
+            raise source.not_a_trace(problem)
+    return True
 
 
 @contextmanager
@@ -32,7 +42,7 @@ def _opened(source: Source) -> Iterator[Any]:
 
     path = source.unpacked_path()
     try:
-        with pa.OSFile(path) as file:
+        with pa.OSFile(os.fsencode(path)) as file:
             options = {"thrift_string_size_limit": min(file.size(), 2**31 - 1)}
             options |= {"pre_buffer": False, "page_checksum_verification": True}
             first = pq.ParquetFile(file, **options)
@@ -65,11 +75,21 @@ def describe(source: Source) -> tuple[Origin, int]:
         groups = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
         if events != sum(groups) or min(groups, default=0) < 0:
             raise ValueError("its counts of rows disagree")
+        _check_unpacked_size(source, metadata)
         if _is_ours(source, file):
             return decode_origin(metadata.metadata[ORIGIN_KEY], source.name, events), events
-        if problem := problem_with(find_columns(file.schema_arrow.names, EVENT), EVENT):
-            raise source.not_a_trace(problem)
         return Origin(source=source.name, format="parquet"), events
+
+
+def _check_unpacked_size(source: Source, metadata: Any) -> None:
+    """A row group may be unpacked whole, so it has the limit of a compressed file."""
+    most = ANY_RATIO_UP_TO + MAX_RATIO * source.packed_size
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if sum(group.column(at).total_uncompressed_size for at in range(group.num_columns)) > most:
+            raise source.error(
+                f"a row group unpacks to more than the limit of {MAX_RATIO} times the file's size; "
+                "if you trust it, write it again with smaller row groups or no compression"
+            )
 
 
 def batches(source: Source) -> Iterator[Batch]:
@@ -100,6 +120,11 @@ def _places(source: Source, first: int) -> Places:
 def read(source: Source, device: int | str | None = None) -> Trace:
     origin, events = describe(source)
     check_length(source, events)
+    if events > ANY_DENSITY_UP_TO + MAX_DENSITY * source.packed_size:
+        raise source.error(
+            f"its {events:,} events pass the limit of {ANY_DENSITY_UP_TO:,} plus {MAX_DENSITY:,} "
+            "for each byte of the file; read it as a stream, which needs little memory"
+        )
     return read_batches(source, batches, origin)
 
 

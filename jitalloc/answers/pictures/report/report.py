@@ -7,7 +7,7 @@ from jitalloc.answers.explain.explanation import Explanation, explain_outcome
 from jitalloc.answers.pictures.report.page import page
 from jitalloc.answers.search.tune import tune_question
 from jitalloc.errors import ArgumentError, OutOfMemory
-from jitalloc.files.output import path_of, replacing
+from jitalloc.files.output import Kind, path_of, refuse_other_kind, replacing
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.outcome import Outcome
@@ -18,6 +18,7 @@ from jitalloc.units import Size
 
 _MOST_TUNED, _SLOWEST_TUNED = 10_000_000, 0.5
 """In events, and in seconds for one replay. The search makes hundreds, and would take minutes."""
+_REPORT = Kind("a report", lambda source: b"jitalloc report</title>" in source.head)
 
 
 def report(
@@ -27,16 +28,19 @@ def report(
     capacity: Size | None = None,
     *,
     start: str = "auto",
+    overwrite: bool = False,
 ) -> Explanation:
     """Write the verdict, timeline, block map and best settings as one page that works offline.
 
     It replays as `explain` does, and returns that answer. The file is under 10 MB for any trace,
     and is written whole or not at all. Most of the time goes to `tune`, which is left out for a
     trace of more than ten million events, or one whose replay takes more than half a second.
+    A file at `path` that is not a report raises `FileError`, unless `overwrite`.
     """
     target = os.path.realpath(path_of(path))
     if isinstance(trace, str | os.PathLike) and os.path.realpath(path_of(trace)) == target:
         raise ArgumentError(f"{path} is the trace: choose another name for the report")
+    refuse_other_kind(path, _REPORT, overwrite)
     with replacing(path) as file:
         question = ask(trace, policy, capacity, start).repeatable("report")
         outcome = question.failing_outcome()
