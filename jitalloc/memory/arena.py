@@ -80,7 +80,7 @@ class Arena:
         """An uninitialised C-contiguous array, whose block is freed when its last view dies.
 
         It is a NumPy array, or on a GPU a `DeviceArray`. Raises `OutOfMemory` if there is no room
-        even after giving back idle segments.
+        even after giving back idle segments and freeing the arrays that only reference cycles keep.
         """
         if type(shape) is not tuple:
             shape = (shape,) if type(shape) is int else as_dims(shape)

@@ -40,7 +40,9 @@ therefore `dead.append`, which is C code and cannot lose a Ctrl-C. The callback 
 of one that took a new segment, is `free_now`, so that its memory can go back at once.
 """
 
+import gc
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -74,6 +76,33 @@ class Lease(weakref.ref):
     handle: int
 
 
+class _Sweeps:
+    """Decides which refusals are worth a full run of the cycle collector.
+
+    A run visits every object of the process. After `_FRUITLESS` runs in a row have freed nothing,
+    the next waits until runs have taken only `_SHARE` of the time, or until the arena has made as
+    many allocations as it has arrays.
+    """
+
+    _FRUITLESS, _SHARE = 3, 0.1
+
+    def __init__(self) -> None:
+        self._fruitless = self._tickets = 0
+        self._not_before = 0.0
+
+    def due(self, tickets: int, arrays: int) -> bool:
+        """`tickets` is the heap's count of allocations."""
+        return (
+            self._fruitless < self._FRUITLESS
+            or tickets - self._tickets >= max(arrays, 1)
+            or time.monotonic() >= self._not_before
+        )
+
+    def note(self, tickets: int, began: float, freed: bool) -> None:
+        self._fruitless, self._tickets = 0 if freed else self._fruitless + 1, tickets
+        self._not_before = began + (time.monotonic() - began) / self._SHARE
+
+
 class Core:
     """Runs events, and frees the blocks whose arrays have died."""
 
@@ -91,6 +120,7 @@ class Core:
         """Leases whose blocks are to be freed before the next event."""
         self.free_now = _free_now(weakref.ref(self))
         self._refusals_change_nothing = policy.model.refuses_cleanly
+        self._sweeps = _Sweeps()
 
     def require_open(self) -> None:
         if self.gate.state != gate.OPEN:
@@ -157,21 +187,38 @@ class Core:
         """After a refusal, free dead arrays and idle segments. Returns whether there were any."""
         heap, refusal = self.heap, self.gate.events - 1
         before = heap.allocated, heap.reserved
-        self.collect_all()
+        self.collect()
         idle = self.while_busy(self._idle_bytes)
         if idle and heap.reserved - idle + size <= heap.capacity:
             self.step(OP_RELEASE)
-        if (heap.allocated, heap.reserved) == before:
+        if (heap.allocated, heap.reserved) == before and not self._collect_cycles(size):
             return False
         if self._refusals_change_nothing:
             self.while_busy(self._forget_refusal, refusal)
         return True
 
+    def _collect_cycles(self, size: int) -> bool:
+        """Free the arrays that only reference cycles keep. Returns whether there were any."""
+        heap, arrays = self.heap, len(self.leases)
+        if not arrays or size > heap.capacity:
+            return False
+        before = heap.allocated
+        gc.collect(1)  # only the young objects, which is quick
+        self.collect()
+        if heap.allocated >= before and self._sweeps.due(heap.tickets, arrays):
+            began = time.monotonic()
+            gc.collect()
+            self.collect_all()
+            self._sweeps.note(heap.tickets, began, heap.allocated < before)
+        return heap.allocated < before
+
     def _idle_bytes(self) -> int:
+        """The bytes of the free segments that a release would visit."""
         heap = self.heap
-        first = heap.segment_first
+        touched = heap.touched[: heap.touched_count]
+        first = heap.segment_first[touched]
         idle = (heap.state[first] == FREE) & (heap.right[first] == NONE)
-        return int(heap.segment_held[idle].sum())
+        return int(heap.segment_held[touched[idle]].sum())
 
     def _forget_refusal(self, event: int) -> None:
         """The user never sees a refusal that is tried again, so neither do stats and replays."""

@@ -15,6 +15,7 @@ from jitalloc.policies.settings import flag
 from jitalloc.units import MiB, Size, format_size
 
 _HUGE_PAGES_FROM = 4 * MiB  # as NumPy's own arrays
+_MADV_HUGEPAGE = 14  # Linux's number: a Python that was built on an old system lacks the name
 
 
 class CPUAllocator(CountingAllocator):
@@ -29,7 +30,8 @@ class CPUAllocator(CountingAllocator):
         self.refused_locks = 0
         super().__init__(int(self.use_pinned_memory), limit)
         if sys.platform != "win32" and not self.use_pinned_memory:  # untouched pages cost nothing
-            self._largest_segment = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+            with contextlib.suppress(ValueError):  # this Python lacks the name
+                self._largest_segment = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def _get(self, size: int) -> np.ndarray:
         try:
@@ -38,7 +40,7 @@ class CPUAllocator(CountingAllocator):
             raise self._refusal(size, f"the operating system refuses more ({error})") from None
         if size >= _HUGE_PAGES_FROM and sys.platform == "linux":
             with contextlib.suppress(OSError):  # a kernel without huge pages
-                pages.madvise(mmap.MADV_HUGEPAGE)
+                pages.madvise(_MADV_HUGEPAGE)
         memory = np.frombuffer(pages, BYTE)
         if self.use_pinned_memory and (reason := _set_lock(memory, True)):
             self.refused_locks += 1

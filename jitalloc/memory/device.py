@@ -6,19 +6,23 @@ from typing import Any
 import numpy as np
 
 from jitalloc.errors import ArgumentError
-from jitalloc.memory.shapes import Shape
+from jitalloc.memory import dlpack
+from jitalloc.memory.shapes import Shape, as_dtype
 
 BYTE = np.dtype(np.uint8)
 
 
 class DeviceArray:
-    """A C-contiguous array on a GPU, for CuPy, Numba or PyTorch to use. It keeps `base` alive."""
+    """A C-contiguous array on a GPU, for CuPy, Numba or PyTorch to use. It keeps `base` alive.
+
+    The CUDA array interface has no name for bfloat16 or float8: pass those on through DLPack.
+    """
 
     def __init__(
-        self, address: int, shape: Shape, dtype: np.dtype, device: int, base: object = None
+        self, address: int, shape: Shape, dtype: Any, device: int, base: object = None
     ) -> None:
-        self.address, self.shape, self.dtype = address, shape, dtype
-        self.device, self.base = device, base
+        self.dtype = dtype if isinstance(dtype, np.dtype) else as_dtype(dtype)
+        self.address, self.shape, self.device, self.base = address, shape, device, base
 
     @property
     def nbytes(self) -> int:
@@ -34,6 +38,12 @@ class DeviceArray:
             "data": (self.address if self.nbytes else 0, False),
             "strides": None,
         }
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return dlpack.export(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         raise ArgumentError(f"the data is on cuda:{self.device}, where NumPy cannot reach it")

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.memory.device import DeviceArray, Memory
-
 _CPU, _CUDA = 1, 2
 
 _TYPE_CODES = {
@@ -46,27 +44,35 @@ class _Labels(ctypes.Structure):
     )
 
 
-def device_of(data: Memory) -> tuple[int, int]:
-    return (_CUDA, data.device) if isinstance(data, DeviceArray) else (_CPU, 0)
+def device_of(data: Any) -> tuple[int, int]:
+    return (_CPU, 0) if isinstance(data, np.ndarray) else (_CUDA, data.device)
 
 
-def export(data: Memory, **options: Any) -> Any:
-    """The capsule that `data.__dlpack__(**options)` would give. It keeps `data` alive."""
+def export(data: Any, **options: Any) -> Any:
+    """The capsule of a NumPy array or a `DeviceArray`. It keeps `data` alive."""
     options = {name: value for name, value in options.items() if value is not None}
     code = _TYPE_CODES.get(data.dtype.name)
     dtype = np.dtype(f"u{data.dtype.itemsize}") if code else data.dtype
-    if isinstance(data, DeviceArray):
+    on_host = isinstance(data, np.ndarray)
+    if not on_host:
         options.pop("stream", None)  # an arena queues no work that a consumer must wait for
         target = tuple(options.pop("dl_device", device_of(data)))
         if options.get("copy") or target != device_of(data):
             raise BufferError("a tensor on a GPU can be exported only in place")
-        interface = data.__cuda_array_interface__ | {"typestr": dtype.str, "descr": dtype.descr}
-        stand_in = np.asarray(SimpleNamespace(__array_interface__=interface, owner=data))
-    else:
-        stand_in = data.view(dtype)
+    stand_in = data.view(dtype) if on_host else _stand_in(data, dtype)
     capsule = stand_in.__dlpack__(**options)
     name = _name_of(capsule)
     labels = _Labels.from_address(_pointer_of(capsule, name) + _TENSOR_OFFSETS[name])
     labels.device_type, labels.device_id = device_of(data)
     labels.type_code = code or labels.type_code
+    if not (on_host or data.nbytes):
+        labels.data = None
     return capsule
+
+
+def _stand_in(data: Any, dtype: np.dtype) -> np.ndarray:
+    """A NumPy array with a `DeviceArray`'s address, which must never be read."""
+    if not data.nbytes:  # NumPy 2.0 takes an interface with a null address for a scalar
+        return np.empty(data.shape, dtype)
+    interface = data.__cuda_array_interface__ | {"typestr": dtype.str, "descr": dtype.descr}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=data))

@@ -11,7 +11,7 @@ from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.errors import ArgumentError
 from jitalloc.traces.lifetimes import freed_at
 from jitalloc.traces.origin import UNKNOWN
-from jitalloc.traces.trace import Stream, Trace
+from jitalloc.traces.trace import Events, Trace
 from jitalloc.units import MAX_SIZE, parse_size
 
 Buffers = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -20,14 +20,8 @@ MAX_STREAM = 10**8
 """The most events that a stream may announce. They take about 10 GiB to load and plan."""
 
 
-def read_buffers(lower: Any, upper: Any, size: Any) -> Buffers:
-    """The int64 columns of a trace or of three sequences. An error names the first bad buffer."""
-    if isinstance(lower, Trace | Stream):
-        if upper is not None or size is not None:
-            raise ArgumentError("a trace holds its own lifetimes and sizes: give no upper or size")
-        return _allocations(_load(lower) if isinstance(lower, Stream) else lower)
-    if upper is None or size is None:
-        raise ArgumentError("plan needs a trace, or three sequences: lower, upper and size")
+def checked_buffers(lower: Any, upper: Any, size: Any) -> Buffers:
+    """The int64 columns of three sequences. An error names the first bad buffer."""
     lower, upper, size = _flat("lower", lower), _flat("upper", upper), _flat("size", size)
     if not len(lower) == len(upper) == len(size):
         raise ArgumentError(
@@ -44,17 +38,21 @@ def read_buffers(lower: Any, upper: Any, size: Any) -> Buffers:
     return lower, upper, _sizes(size)
 
 
-def _load(stream: Stream) -> Trace:
-    if (stream.events or 0) > MAX_STREAM:
+def in_memory(trace: Events, purpose: str) -> Trace:
+    """The whole trace. Raises `ArgumentError` for a stream that announces too many events."""
+    if isinstance(trace, Trace):
+        return trace
+    if (trace.events or 0) > MAX_STREAM:
         raise ArgumentError(
-            f"a plan needs the whole stream in memory, and its {stream.events:,} events are more "
+            f"{purpose} needs the whole stream in memory, and its {trace.events:,} events are more "
             f"than the limit of {MAX_STREAM:,}; give stream.load() to try all the same"
         )
-    return stream.load()
+    return trace.load()
 
 
-def _allocations(trace: Trace) -> Buffers:
+def allocations(events: Events) -> Buffers:
     """Each allocation lives from its own event to that of its free, or to the end."""
+    trace = in_memory(events, "a plan")
     lower = np.flatnonzero(trace.op == OP_ALLOC)
     upper = freed_at(trace)[lower]
     upper[upper == UNKNOWN] = len(trace)

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.planning.buffers import read_buffers
+from jitalloc.formats import TraceLike
 from jitalloc.planning.greedy import greedy
 from jitalloc.planning.problem import make_problem, validate
+from jitalloc.planning.reading import buffers_of
 from jitalloc.planning.search import search
-from jitalloc.traces.trace import Stream, Trace
 from jitalloc.units import Size, format_size, parse_size
 
 PLANNERS = ("basic", "greedy", "search")
@@ -50,7 +50,7 @@ class Plan:
 
 
 def plan(
-    lower: ArrayLike | Trace | Stream,
+    lower: ArrayLike | TraceLike,
     upper: ArrayLike | None = None,
     size: ArrayLike | None = None,
     *,
@@ -61,7 +61,8 @@ def plan(
 ) -> Plan:
     """Give each buffer of `size` bytes, live during [lower, upper), an aligned offset.
 
-    A trace in place of the three sequences gives one buffer for each allocation, in order.
+    A trace in place of the three sequences gives one buffer for each allocation, in order. It
+    may be anything that `simulate` takes, such as a path. A MiniMalloc CSV gives its rows.
 
     `planner` is `"basic"` (end to end), `"greedy"` (the default) or `"search"` (the default with
     a `time_limit`). The search improves the greedy plan on all cores until `time_limit` seconds
@@ -78,7 +79,7 @@ def plan(
     if not alignment:
         raise ArgumentError("alignment must be at least 1")
     capacity = 0 if capacity is None else parse_size(capacity, "capacity")
-    lower, upper, size = read_buffers(lower, upper, size)
+    lower, upper, size = buffers_of(lower, upper, size)
     offsets = np.zeros(len(size), np.int64)
     rows = np.flatnonzero(size)
     lower, upper, size = lower[rows], upper[rows], size[rows]

@@ -1,10 +1,12 @@
+import mmap
+import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from jitalloc.memory import CPUAllocator
+from jitalloc.memory import Arena, CPUAllocator
 from tests.memory.helpers import run_script
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and Linux's limits")
@@ -47,3 +49,16 @@ def test_a_refused_lock_is_reported_and_the_memory_is_usable():
         print(index, system.refused_locks, caught[0].category.__name__, caught[0].message)
     """)
     assert said.startswith("1 1 RuntimeWarning cannot lock 1 MiB in RAM")
+
+
+def test_an_arena_needs_no_constant_that_a_python_build_may_lack(monkeypatch):
+    def unknown(name):
+        raise ValueError("unrecognized configuration name")
+
+    for name in dir(mmap):
+        if name.startswith(("MADV_", "MAP_")):
+            monkeypatch.delattr(mmap, name)
+    monkeypatch.setattr(os, "sysconf", unknown, raising=False)
+    array = Arena().empty(10)
+    array[:] = 1
+    assert array.sum() == 10

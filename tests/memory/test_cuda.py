@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jitalloc.errors import ArgumentError, MissingExtra, OutOfMemory, StateError
-from jitalloc.memory import Arena, CUDAPinnedAllocator, GPUAllocator, Tensor
+from jitalloc.memory import Arena, CUDAPinnedAllocator, DeviceArray, GPUAllocator, Tensor
 from jitalloc.units import MiB
 
 both = pytest.mark.parametrize("kind", [GPUAllocator, CUDAPinnedAllocator])
@@ -95,17 +95,34 @@ def test_a_gpu_tensor_offers_the_cuda_array_interface_but_not_numpy(rows):
         tensor.numpy()
 
 
+def labels(capsule):
+    """A capsule's address, device type, device, number of dims, type code and bits."""
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )(capsule, b"dltensor")
+    return np.frombuffer(ctypes.string_at(pointer, 22), "u8,i4,i4,i4,u1,u1")[0].tolist()
+
+
+def test_an_empty_gpu_tensor_is_exported_with_its_dims_and_no_address(driver):
+    tensor = Tensor((0, 4))
+    tensor.mutable_data(Arena("1MiB", system=GPUAllocator(1)), "float32")
+    assert labels(tensor.__dlpack__()) == (0, 2, 1, 2, 2, 32)
+
+
+def test_a_device_array_passes_bfloat16_on(driver, ml_dtypes):
+    array = Arena("1MiB", system=GPUAllocator(1)).empty((3, 4), "bfloat16")
+    for each in (array, DeviceArray(array.address, (3, 4), "bfloat16", 1)):
+        assert each.__dlpack_device__() == (2, 1)
+        assert labels(each.__dlpack__(stream=1)) == (array.address, 2, 1, 2, 4, 16)  # kDLBfloat
+
+
 def test_a_gpu_capsule_names_the_device_and_keeps_the_memory(rows, driver):
     tensors, address = rows
     assert tensors[0].__dlpack_device__() == (2, 1)
     with pytest.raises(BufferError):
         tensors[0].__dlpack__(dl_device=(1, 0))
     capsule = tensors.pop().__dlpack__(stream=1)
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )(capsule, b"dltensor")
-    head = np.frombuffer(ctypes.string_at(pointer, 22), "u8,i4,i4,i4,u1,u1")[0]
-    assert head.tolist() == (address, 2, 1, 2, 2, 32)  # kDLCUDA, two dims, kDLFloat
+    assert labels(capsule) == (address, 2, 1, 2, 2, 32)  # kDLCUDA, two dims, kDLFloat
     assert driver.held(1) == MiB
     del capsule
     assert driver.held(1) == 0

@@ -6,12 +6,13 @@ import gc
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from jitalloc.answers.simulate import simulate
-from jitalloc.errors import StateError
-from jitalloc.memory import Arena
+from jitalloc.errors import OutOfMemory, StateError
+from jitalloc.memory import Arena, core
 from jitalloc.units import KiB, MiB
 from tests.memory.helpers import Hooked, run_script
 
@@ -78,6 +79,43 @@ def test_the_collector_may_free_blocks_in_the_middle_of_an_allocation():
     kept = arena.empty(MiB, "uint8")
     arena.check()
     assert arena.stats().requested == kept.nbytes
+
+
+@pytest.mark.usefixtures("no_automatic_collection")
+def test_arrays_that_only_cycles_keep_make_way_for_new_ones():
+    arena = Arena("1MiB", record=True)
+    for _ in range(50):
+        Cycle(arena.empty(200 * KiB, "uint8"))
+    assert arena.stats().failure_count == 0
+    assert simulate(arena.trace(), arena.policy, arena.capacity).failure_count == 0
+
+
+@pytest.mark.usefixtures("no_automatic_collection")
+def test_old_cycles_that_are_dropped_after_a_refusal_make_way():
+    arena = Arena("1MiB")
+    kept = [Cycle(arena.empty(200 * KiB, "uint8")) for _ in range(5)]
+    with pytest.raises(OutOfMemory):
+        arena.empty(900 * KiB, "uint8")
+    kept.clear()
+    assert arena.empty(900 * KiB, "uint8").size == 900 * KiB
+
+
+def test_refusals_in_a_row_do_not_each_visit_every_array(monkeypatch):
+    arena, generations, clock = Arena("1MiB"), [], SimpleNamespace(now=0)
+    kept = [arena.empty(200 * KiB, "uint8") for _ in range(5)]
+
+    def collect(generation=2):
+        generations.append(generation)
+        clock.now += generation == 2
+
+    monkeypatch.setattr(core, "gc", SimpleNamespace(collect=collect))
+    monkeypatch.setattr(core, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for refusals, full_runs in [(100, 3), (1, 4)]:
+        for _ in range(refusals):
+            with pytest.raises(OutOfMemory):
+                arena.empty(kept[0].shape, "uint8")
+        assert generations.count(2) == full_runs
+        clock.now += 10
 
 
 def test_in_the_middle_of_an_allocation_only_a_first_free_is_accepted():

@@ -157,3 +157,19 @@ def test_a_faulty_plan_is_never_returned(monkeypatch):
     monkeypatch.setattr(planner, "greedy", lambda problem, enough: np.array([0, 3]))
     with pytest.raises(StateError, match="two buffers overlap above 3 at time 11"):
         plan([10, 11], [12, 13], [4, 4])
+
+
+def test_a_path_an_open_file_a_table_and_chunks_are_planned_as_their_trace(tmp_path):
+    trace, path = Trace(**EVENTS), tmp_path / "run.csv"
+    trace.write(path)
+    with path.open("rb") as file:
+        for given_as in (path, str(path), file, EVENTS, [EVENTS]):
+            assert plan(given_as, planner="basic").offsets.tolist() == [0, 100, 120, 170]
+    with pytest.raises(ArgumentError, match="give no upper or size"):
+        plan(path, [1], [1])
+
+
+def test_a_file_of_lifetimes_is_planned_in_the_order_of_its_rows(tmp_path):
+    path = tmp_path / "lifetimes.csv"
+    path.write_text("id,lower,upper,size\nlate,5,9,10\nearly,0,6,1\n")
+    assert plan(path, planner="basic").offsets.tolist() == [0, 10]
