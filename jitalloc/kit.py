@@ -5,8 +5,9 @@ nothing checks that a row number is valid; `Allocator.check()` finds what a faul
 The built-in policies use nothing of the engine but these names.
 """
 
-from jitalloc.compiled.jit import highest_bit, out_of_line, rarely
+from jitalloc.compiled.jit import highest_bit, lowest_bit, out_of_line, rarely
 from jitalloc.engine.blocks import (
+    absorb,
     coalesce,
     home,
     is_free,
@@ -22,7 +23,8 @@ from jitalloc.engine.blocks import (
     take,
     touch,
 )
-from jitalloc.engine.heap import FREE, HOLE, HUGE, NO_LIMIT, NONE, USED, Heap
+from jitalloc.engine.calls import alignment_of, call_of
+from jitalloc.engine.heap import CACHED, FREE, HOLE, HUGE, NO_LIMIT, NONE, OVERHEAD, USED, Heap
 from jitalloc.engine.index import (
     best_fit,
     first_from,
@@ -32,7 +34,9 @@ from jitalloc.engine.index import (
     next_fit,
     unindex,
 )
+from jitalloc.engine.ops import CALLOC, MALLOC, REALLOC
 from jitalloc.engine.segments import (
+    extend,
     get_block,
     get_segment,
     give_back,
@@ -46,15 +50,24 @@ from jitalloc.engine.segments import (
 )
 
 __all__ = [
+    "CACHED",
+    "CALLOC",
     "FREE",
     "HOLE",
     "HUGE",
+    "MALLOC",
     "NONE",
     "NO_LIMIT",
+    "OVERHEAD",
+    "REALLOC",
     "USED",
     "Heap",
+    "absorb",
+    "alignment_of",
     "best_fit",
+    "call_of",
     "coalesce",
+    "extend",
     "first_from",
     "get_block",
     "get_segment",
@@ -68,6 +81,7 @@ __all__ = [
     "is_whole",
     "largest",
     "list_idle",
+    "lowest_bit",
     "map_pages",
     "mark_free",
     "merge",

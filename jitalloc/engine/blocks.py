@@ -6,7 +6,7 @@ The left row survives every split and merge, so a segment keeps its first row fo
 
 from jitalloc.compiled.jit import inlined, kernel, rarely
 from jitalloc.engine.alignment import skip_to_aligned
-from jitalloc.engine.heap import FREE, HOLE, HUGE, INVALID, NONE, USED, Heap
+from jitalloc.engine.heap import CACHED, FREE, HOLE, HUGE, INVALID, NONE, USED, Heap
 from jitalloc.engine.index import index, unindex
 from jitalloc.errors import ArgumentError, StateError
 
@@ -131,12 +131,13 @@ def merge(heap: Heap, block: int, right: int) -> None:
 
 @inlined
 def mark_free(heap: Heap, block: int) -> None:
-    """Mark a block in use as free."""
+    """Mark a block that is in use or cached as free."""
     state = heap.state[block]
     if rarely(state != USED and state != HUGE):
         if state == FREE:
             raise StateError("double free: the block is already free")
-        raise StateError("an invalid block cannot be freed")
+        if state != CACHED:
+            raise StateError("an invalid block cannot be freed")
     heap.state[block] = FREE
 
 

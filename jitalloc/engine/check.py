@@ -6,7 +6,19 @@ from types import SimpleNamespace
 import numpy as np
 
 from jitalloc.compiled.struct import Column
-from jitalloc.engine.heap import BIN_BITS, FREE, HOLE, HUGE, INVALID, LANDMARK, NONE, USED, Heap
+from jitalloc.engine.heap import (
+    BIN_BITS,
+    CACHED,
+    FREE,
+    HOLE,
+    HUGE,
+    INVALID,
+    LANDMARK,
+    NONE,
+    STATE_NAMES,
+    USED,
+    Heap,
+)
 from jitalloc.engine.landmarks import priority
 from jitalloc.errors import StateError
 
@@ -22,6 +34,8 @@ def check(heap: Heap) -> None:
     _check_rows(heap, tables, _check_segments(heap, tables))
     _check_index(heap, tables)
     _check_owners(heap, tables)
+    if heap.check_policy:
+        heap.check_policy(heap)
 
 
 def _require(condition: object, table: str, row: int, problem: str) -> None:
@@ -54,7 +68,8 @@ def _check_segments(heap: Heap, t: SimpleNamespace) -> set[int]:
             _require(block not in found, "block", left or block, "leads to a block twice")
             _require(t.left[block] == left, "block", block, f"is not the right buddy of row {left}")
             _require(t.segment[block] == segment, "block", block, "names the wrong segment")
-            _require(t.state[block] in (FREE, USED, HUGE, HOLE), "block", block, "is invalid")
+            valid = t.state[block] != INVALID and t.state[block] < len(STATE_NAMES)
+            _require(valid, "block", block, "is invalid")
             _require(t.size[block] > 0, "block", block, "has no bytes")
             _require(
                 t.address[block] == at, "block", block, f"does not start where row {left} ends"
@@ -86,7 +101,10 @@ def _check_rows(heap: Heap, t: SimpleNamespace, found: set[int]) -> None:
 
 
 def _check_index(heap: Heap, t: SimpleNamespace) -> None:
-    """The index holds each free block and hole once, in order, and nothing else."""
+    """The index holds each free block and hole once, in order, and nothing else.
+
+    With `own_lists`, a free block may be outside it.
+    """
     bins = np.flatnonzero(heap.first)
     for bits, expected in ((heap.bin_bits, bins), (heap.word_bits, np.unique(bins >> 6))):
         marked = np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little"))
@@ -102,7 +120,8 @@ def _check_index(heap: Heap, t: SimpleNamespace) -> None:
             _require(listed == found, "block", listed or found, "is a misplaced landmark")
     for block in range(1, heap.blocks):
         if t.state[block] in (FREE, HOLE):
-            _require(block in indexed, "block", block, "is free but not in the index")
+            filed = block in indexed or (heap.own_lists and not t.bin[block])
+            _require(filed, "block", block, "is free but not in the index")
         else:
             _require(not t.bin[block], "block", block, "is in the index but not free")
 
@@ -166,8 +185,11 @@ def _check_owners(heap: Heap, t: SimpleNamespace) -> None:
     for block in range(1, heap.blocks):
         if t.state[block] in (USED, HUGE):
             _require(block in owned, "block", block, "is in use but has no owner")
-            need = t.request[block] + heap.header + heap.alignment
+            need = t.request[block] + heap.header + heap.alignment - heap.overlap
             _require(t.size[block] >= need, "block", block, "is smaller than its request")
+    if block := heap.resizing:
+        waits = block < heap.blocks and t.state[block] == CACHED
+        _require(waits, "block", block, "is being resized but is not cached")
     for total, column in (("requested", t.request), ("allocated", t.size)):
         if getattr(heap, total) != sum(column[block] for block in owned):
             raise StateError(f"corrupt heap: the blocks in use do not add up to `{total}`")

@@ -5,6 +5,7 @@ and Python calls `make_room`. The margins below are what one event may still use
 """
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from numpy import int64, uint8, uint32
@@ -16,9 +17,13 @@ from jitalloc.units import MiB
 NONE = 0
 """No row. Row 0 of each table is never used, so following a missing link is harmless."""
 
-FREE, USED, HUGE, INVALID, HOLE = range(5)
-"""A block's state. The first four are Paddle's chunk types; a hole has no memory mapped."""
-STATE_NAMES = ("free", "used", "huge", "invalid", "hole")
+FREE, USED, HUGE, INVALID, HOLE, CACHED, OVERHEAD = range(7)
+"""A block's state. The first four are Paddle's chunk types, and a hole has no memory mapped.
+
+A cached block has been freed, but the policy holds it for reuse and does not merge it. Overhead is
+memory that the allocator keeps for itself. Neither has an owner or counts as allocated.
+"""
+STATE_NAMES = ("free", "used", "huge", "invalid", "hole", "cached", "overhead")
 
 BIN_BITS = 12
 """Each pool has 2**BIN_BITS bins of free blocks: 64 for each power of two."""
@@ -64,6 +69,7 @@ class Heap(Struct):
     segment_base = Column("segment", int64)  # where the system put it
     segment_index = Column("segment", int64)  # the system allocator's tag
     segment_size = Column("segment", int64)  # the addresses that its blocks tile
+    segment_span = Column("segment", int64)  # the addresses that it may grow to
     segment_held = Column("segment", int64)  # the bytes that count as reserved
     segment_expandable = Column("segment", uint8)
     segment_stamp = Column("segment", int64)  # the policy's to use
@@ -82,6 +88,7 @@ class Heap(Struct):
     lane_stream = Column("lane", int64)
     lane_pool = Column("lane", int64)
     lane_flags = Column("lane", int64)  # the policy's to use
+    lane_state = Column("lane word", int64)  # the policy's to use: `lane_words` for each lane
     block_of = Column("slot", uint32)
     ticket = Column("slot", int64)  # step by step: the live handle, or the next spare slot
 
@@ -90,6 +97,8 @@ class Heap(Struct):
     event_slot = Column("event", uint32)
     event_size = Column("event", int64)
     event_lane = Column("event", uint32)
+    event_call = Column("event", int64)
+    event_alignment = Column("event", int64)
     record = Column("event", int64)
 
     failures = Column("result", int64)
@@ -113,6 +122,7 @@ class Heap(Struct):
     settings = Counter()  # the address of the policy's record
     replay = Counter()  # the address of the policy's compiled loop
     header = Counter()  # the bytes from a block's start to the user's pointer
+    overlap = Counter()  # the bytes past a block's end that its owner may use
     alignment = Counter()  # of the wrapping AlignedAllocator; 0 without one
 
     capacity = Counter()
@@ -129,6 +139,11 @@ class Heap(Struct):
     stop = Counter()  # where the inner loop ends; pausing lowers it
     prefetch_until = Counter()
     lane_mask = Counter()  # 0 if the chunk has no lane column, else all ones
+    call_mask = Counter()
+    alignment_mask = Counter()
+    resizing = Counter()  # the block of a realloc, between its free and its allocation
+    resizing_state = Counter()
+    resizing_lane = Counter()
     paused = Counter()
     started = Counter()
     recording = Counter()
@@ -153,13 +168,16 @@ class Heap(Struct):
         pools_per_lane: int = 0,
         own_ties: bool = False,
         burst: int = 0,
+        lane_words: int = 0,
     ) -> None:
         """`burst` is how many rows one event may add for each row that there is."""
         super().__init__()
         self.own_ties = own_ties
         self.settings_record: np.ndarray = np.zeros(0)  # what `settings` points to
         self.system_callback: object = None  # what `system` points to
-        self.pools_per_lane = pools_per_lane
+        self.pools_per_lane, self.lane_words = pools_per_lane, lane_words
+        self.own_lists = False  # whether a free block may be in no index
+        self.check_policy: Callable[[Heap], None] | None = None  # the policy's own invariants
         self._pools, self._burst = pools, burst
         for name, field in self.fields.items():
             if isinstance(field, Column):
@@ -183,6 +201,7 @@ class Heap(Struct):
         self.segment_rows = self._grow("segment", self.segments + segments + 1 + SPARE_ROWS)
         self.slot_rows = self._grow("slot", self.slots + slots)
         self.lane_rows = self._grow("lane", self.lanes + lanes)
+        self._grow("lane word", self.lane_words * self.lane_rows)
         pools = self._grow("pool", self._pools + self.pools_per_lane * self.lane_rows)
         self._grow("word", pools << (BIN_BITS - 6))
         self._grow("bin", pools << BIN_BITS)
@@ -212,7 +231,8 @@ class Heap(Struct):
         """Addresses are never reused, so close the gaps between segments before they run out."""
         live = np.flatnonzero(self.segment_first != NONE)
         live = live[np.argsort(self.segment_address[live])]
-        spans = -(-self.segment_size[live] // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT
+        spans = np.maximum(self.segment_size[live], self.segment_span[live])
+        spans = -(-spans // SEGMENT_ALIGNMENT) * SEGMENT_ALIGNMENT
         if spans.sum() > ADDRESS_LIMIT // 2:
             raise StateError("the simulated address space is full of reservations")
         shift = np.zeros(self.segment_rows, int64)

@@ -1,5 +1,6 @@
 """The replay loop, written once and compiled for each policy."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jitalloc.compiled.jit import Entry, entry, inlined, kernel, out_of_line, rarely
 from jitalloc.compiled.struct import pointer_as, prefetch
 from jitalloc.engine.blocks import data_offset, pause
+from jitalloc.engine.calls import is_realloc, set_aside, take_back
 from jitalloc.engine.heap import HEAP, MAX_FAILURES, NONE, TIMELINE_POINTS, Heap
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 
@@ -27,6 +29,8 @@ _start: Any = None
 _allocate: Any = None
 _free: Any = None
 _release: Any = None
+_resize: Any = None
+_RESIZES = _SERVES_EMPTY = False  # Numba drops the branches that these rule out
 
 
 def loop_for(
@@ -35,15 +39,32 @@ def loop_for(
     allocate: Callable[..., Any],
     free: Callable[..., Any],
     release: Callable[..., Any],
+    resize: Callable[..., Any] | None = None,
+    serves_empty: bool = False,
 ) -> Entry:
     """The loop with a policy's functions compiled in. It takes `heap.pointer`."""
     return _replay.specialised(
         _SETTINGS=numba.from_dtype(settings),
         _start=start,
         _allocate=allocate,
-        _free=free,
+        _free=_with_lane(free),
         _release=release,
+        _resize=resize,
+        _RESIZES=resize is not None,
+        _SERVES_EMPTY=serves_empty,
     )
+
+
+def _with_lane(free: Callable[..., Any]) -> Callable[..., Any]:
+    """A policy's `free` as a function that takes the lane, whether or not it has a use for it."""
+    if len(inspect.signature(free).parameters) == 4:
+        return free
+
+    @inlined
+    def on_any_lane(heap: Heap, settings: Any, block: int, lane: int) -> None:
+        free(heap, settings, block)
+
+    return on_any_lane
 
 
 @entry
@@ -67,23 +88,37 @@ def _replay(pointer: int) -> int:
             if rarely(event < heap.prefetch_until):
                 _look_ahead(heap, event)
             op, slot = heap.event_op[event], heap.event_slot[event]
+            if _RESIZES and rarely(heap.resizing != NONE):  # noqa: SIM102
+                if op != OP_ALLOC or not is_realloc(heap, event):  # its allocation was cut out
+                    _free(heap, settings, take_back(heap), heap.resizing_lane)
             if op == OP_FREE:
                 block = heap.block_of[slot]
                 if not rarely(block == NONE):
                     heap.block_of[slot] = NONE
                     requested -= heap.request[block]
                     allocated -= heap.size[block]
-                    _free(heap, settings, block)
+                    lane = heap.event_lane[event & heap.lane_mask]
+                    if _RESIZES and rarely(is_realloc(heap, event)):
+                        set_aside(heap, block, lane)
+                    else:
+                        _free(heap, settings, block, lane)
             elif rarely(op == OP_RELEASE):
                 _release(heap, settings, heap.event_lane[event & heap.lane_mask])
             else:
                 size = heap.event_size[event]
                 heap.event = event
-                if rarely(op != OP_ALLOC or size == 0):
+                if rarely(op != OP_ALLOC or (size == 0 and not _SERVES_EMPTY)):
                     block = heap.block_of[slot]
                 else:
                     lane = heap.event_lane[event & heap.lane_mask]
-                    block = np.int64(_allocate(heap, settings, size + heap.alignment, lane))
+                    need, old, block = size + heap.alignment, NONE, NONE
+                    if _RESIZES and rarely(heap.resizing != NONE):
+                        old = take_back(heap)
+                        block = np.int64(_resize(heap, settings, old, need, lane))
+                    if block == NONE:
+                        block = np.int64(_allocate(heap, settings, need, lane))
+                        if _RESIZES and rarely(old != NONE):
+                            _free(heap, settings, old, lane)
                 if not rarely(block == NONE):
                     heap.block_of[slot] = block
                     heap.request[block] = size
@@ -91,7 +126,7 @@ def _replay(pointer: int) -> int:
                     allocated += heap.size[block]
                     high_requested = max(high_requested, requested)
                     high_allocated = max(high_allocated, allocated)
-                elif size:
+                elif size or _SERVES_EMPTY:
                     _fail(heap)
             event += 1
         heap.event, heap.requested, heap.allocated = event, requested, allocated

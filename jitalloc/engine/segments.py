@@ -59,7 +59,7 @@ def _count(heap: Heap, segment: int, change: int) -> None:
 
 
 @kernel
-def _new_segment(heap: Heap, call: int, pool: int, size: int) -> int:
+def _new_segment(heap: Heap, call: int, pool: int, size: int, span: int) -> int:
     """The one block of a new segment, or NONE."""
     out_of_line()
     if size <= 0:
@@ -69,14 +69,14 @@ def _new_segment(heap: Heap, call: int, pool: int, size: int) -> int:
     if segment == heap.segment_rows:
         raise StateError("one event made more segments than the table keeps spare rows for")
     heap.segment_base[segment] = heap.next_address
-    if size > _MAX_SEGMENT or not _agrees(heap, call, segment, size):
+    if span > _MAX_SEGMENT or not _agrees(heap, call, segment, span):
         return NONE
     if spare:
         heap.spare_segment_count -= 1
     else:
         heap.segments += 1
     address = heap.segment_base[segment] if heap.follow_system else heap.next_address
-    heap.next_address += round_up(size, SEGMENT_ALIGNMENT)
+    heap.next_address += round_up(span, SEGMENT_ALIGNMENT)
     if heap.segments + SPARE_ROWS >= heap.segment_rows or heap.next_address > ADDRESS_LIMIT:
         pause(heap)
     block = init_block(heap, FREE if call == GET else HOLE, segment, address, size, NONE, NONE)
@@ -84,19 +84,23 @@ def _new_segment(heap: Heap, call: int, pool: int, size: int) -> int:
     heap.segment_pool[segment] = pool
     heap.segment_number[segment] = heap.segments_made
     heap.segment_address[segment] = address
-    heap.segment_size[segment] = size
+    heap.segment_size[segment], heap.segment_span[segment] = size, span
     heap.segment_expandable[segment] = call == RESERVE
     heap.segments_made += 1
     return block
 
 
 @kernel
-def get_block(heap: Heap, pool: int, size: int) -> int:
-    """Ask the system for a segment. Return its one free block, not yet indexed, or NONE."""
+def get_block(heap: Heap, pool: int, size: int, span: int = 0) -> int:
+    """Ask the system for a segment. Return its one free block, not yet indexed, or NONE.
+
+    The segment can be extended to `span` bytes. Only its size counts as reserved, but a `System`
+    is asked for the whole span at once.
+    """
     out_of_line()
     if not _has_room(heap, size):
         return NONE
-    block = _new_segment(heap, GET, pool, size)
+    block = _new_segment(heap, GET, pool, size, max(size, span))
     if block != NONE:
         _count(heap, heap.segment[block], size)
     return block
@@ -110,6 +114,29 @@ def get_segment(heap: Heap, pool: int, size: int) -> int:
     if block != NONE:
         shelve(heap, block)
     return block
+
+
+@kernel
+def extend(heap: Heap, block: int, change: int) -> bool:
+    """Move the end of a segment, and so of its last block, by `change` bytes either way.
+
+    The block must not be indexed, and must keep a byte. Returns False, and changes nothing, if the
+    segment would outgrow its span or the system refuses.
+    """
+    out_of_line()
+    segment = heap.segment[block]
+    if heap.right[block] != NONE or heap.bin[block] or heap.segment_expandable[segment]:
+        raise StateError("only the last block of a plain segment can be extended, while unindexed")
+    if heap.size[block] + change <= 0:
+        raise ArgumentError("a block must keep at least one byte")
+    if change > 0 and heap.segment_size[segment] + change > heap.segment_span[segment]:
+        return False
+    if change > 0 and not _has_room(heap, change):
+        return False
+    heap.size[block] += change
+    heap.segment_size[segment] += change
+    _count(heap, segment, change)
+    return True
 
 
 @kernel
@@ -132,7 +159,7 @@ def give_back(heap: Heap, block: int) -> None:
 @kernel
 def reserve_addresses(heap: Heap, pool: int, size: int) -> int:
     """Make an expandable segment, which costs nothing. Return its one hole, not yet indexed."""
-    return _new_segment(heap, RESERVE, pool, size)
+    return _new_segment(heap, RESERVE, pool, size, size)
 
 
 @kernel

@@ -49,8 +49,9 @@ def allocate(heap: Heap, size: int, stream: int, pool: int) -> int:
     lane, slot = _lane_of(heap, stream, pool), heap.spare_slot or heap.slots
     if heap.paused or lane == NEEDS_ROOM or slot == heap.slot_rows:
         return NEEDS_ROOM
+    failures = heap.failure_count
     _run(heap, OP_ALLOC, slot, size, lane)
-    if size and heap.block_of[slot] == NONE:
+    if heap.failure_count != failures:
         return REFUSED
     heap.slots += slot == heap.slots
     heap.spare_slot = heap.ticket[slot]
@@ -66,13 +67,14 @@ def is_live(heap: Heap, handle: int) -> bool:
 
 
 @kernel
-def free(heap: Heap, handle: int) -> int:
+def free(heap: Heap, handle: int, stream: int = 0) -> int:
     if not is_live(heap, handle):
         return BAD_HANDLE
-    if heap.paused:
+    lane = _lane_of(heap, stream, 0) if stream else 0
+    if heap.paused or lane == NEEDS_ROOM:
         return NEEDS_ROOM
     slot = handle & SLOT_MASK
-    _run(heap, OP_FREE, slot, 0, 0)
+    _run(heap, OP_FREE, slot, 0, lane)
     heap.ticket[slot], heap.spare_slot = heap.spare_slot, slot
     return DONE
 

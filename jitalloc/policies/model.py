@@ -11,6 +11,7 @@ from jitalloc.engine.blocks import put_back
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.replay import loop_for
 from jitalloc.engine.segments import release_idle
+from jitalloc.policies.pairs import parse_pairs
 from jitalloc.policies.settings import Setting
 
 Settings = Any
@@ -44,6 +45,12 @@ class Layout(NamedTuple):
     """Whether `heap.tie`, and not the address, orders blocks of one size."""
     burst: int = 0
     """How many blocks one event may add for each block that there is."""
+    own_lists: bool = False
+    """Whether free blocks may be kept in the policy's own lists, outside the index."""
+    lane_words: int = 0
+    """How many words of `heap.lane_state` each lane has."""
+    overlap: int = 0
+    """The bytes past a block's end that its owner may use."""
 
 
 class Paging(NamedTuple):
@@ -81,9 +88,17 @@ class Model:
     settings: ClassVar[Mapping[str, Setting]]
     allocate: Callable[[Heap, Settings, int, int], int]
     """`(heap, settings, size, lane)` gives a block in use of at least `size` bytes, or NONE."""
-    free: Callable[[Heap, Settings, int], None] = staticmethod(free_and_merge)
+    free: Callable[..., None] = staticmethod(free_and_merge)
+    """`(heap, settings, block)`, or `(heap, settings, block, lane)` with the lane of the free."""
+    resize: Callable[[Heap, Settings, int, int, int], int] | None = None
+    """`(heap, settings, block, size, lane)` serves a realloc: it gives the block, resized, or frees
+    it and gives another. After NONE the loop calls `allocate` and then `free`."""
     release: Callable[[Heap, Settings, int], None] = staticmethod(release_idle_segments)
     start: Callable[[Heap, Settings], None] = staticmethod(no_start)
+    serves_empty: ClassVar[bool] = False
+    """Whether a request of 0 bytes reaches `allocate`."""
+    is_malloc: ClassVar[bool] = False
+    """Whether it is a process's malloc, so that answers speak of threads, arenas and trimming."""
     refuses_cleanly: ClassVar[bool] = False
     """Whether a request that fails changes nothing."""
     unrecorded: ClassVar[tuple[str, ...]] = ()
@@ -105,10 +120,16 @@ class Model:
         """The replay loop with this allocator's kernels in it. All settings share it."""
         if "_loop" not in vars(cls):
             dtype = as_record(cls().prepare(None)).dtype
-            cls._loop = loop_for(dtype, cls.start, cls.allocate, cls.free, cls.release)
+            kernels = cls.start, cls.allocate, cls.free, cls.release, cls.resize
+            cls._loop = loop_for(dtype, *kernels, cls.serves_empty)
         return cls._loop
 
     # Settings, and the heap that they ask for.
+
+    @classmethod
+    def parse(cls, text: str) -> dict[str, Any]:
+        """The settings in a line of text, by name and not yet checked."""
+        return parse_pairs(text)
 
     @classmethod
     def ignores(cls, name: str, value: Any) -> bool:
@@ -124,6 +145,9 @@ class Model:
     def prepare(self, capacity: int | None) -> dict[str, Any]:
         """The fields of the record that the kernels get: settings, and state of their own."""
         return dict(self.values)
+
+    def check(self, heap: Heap) -> None:
+        """Raise `StateError` if the policy's own lists are corrupt. The tables are sound."""
 
     # What explanations and searches need to know of the rules.
 

@@ -12,7 +12,6 @@ from jitalloc.compiled.jit import recompiled
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.model import Layout, Model
-from jitalloc.policies.pairs import parse_pairs
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.torch_caching import TorchCaching
 from jitalloc.policies.user import Definition, user_model
@@ -43,10 +42,10 @@ def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Po
         name, _, text = name.strip().partition(" ")
         if name not in MODELS:
             raise unknown_name("policy", name, MODELS)
-        model, given = MODELS[name], parse_pairs(text)
+        model, given = MODELS[name], MODELS[name].parse(text)
     else:
         model, given = type(name.model), name.given
-    return Policy(model, given | parse_pairs(str(conf)) | settings)
+    return Policy(model, given | model.parse(str(conf)) | settings)
 
 
 def register_policy(
@@ -62,6 +61,11 @@ def register_policy(
     per_lane: bool = False,
     header: int = 0,
     own_ties: bool = False,
+    resize: Callable[..., int] | None = None,
+    serves_empty: bool = False,
+    own_lists: bool = False,
+    lane_words: int = 0,
+    overlap: int = 0,
 ) -> None:
     """Make `@njit` functions built from `jitalloc.kit` a policy, usable wherever a built-in is.
 
@@ -70,6 +74,9 @@ def register_policy(
     back idle segments, and `start(heap, settings)` does nothing. `settings` and `state` give the
     first values of the fields of the kernels' `settings`; users can set only the former. The index
     has `pools` pools, or that many for each lane. Registering your own name again replaces it.
+
+    `free` may take the lane of the free as a fourth argument. `resize(heap, settings, block, size,
+    lane)` serves a realloc, or returns NONE to have a new block allocated and the old one freed.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise ArgumentError(f"a policy's name is letters, digits, '-', '_' and '.', not {name!r}")
@@ -78,20 +85,33 @@ def register_policy(
     if clashes := set(settings or ()) & {"align", "conf", *(state or ())}:
         raise ArgumentError(f"a setting cannot be called {min(clashes)!r}: the name is taken")
     pools, header = whole_number(pools, "pools", 1, 1024), parse_size(header, "header")
-    layout = Layout(pools, bool(per_lane), header, bool(own_ties), burst=2)
+    layout = Layout(
+        pools,
+        bool(per_lane),
+        header,
+        bool(own_ties),
+        burst=2,
+        own_lists=bool(own_lists),
+        lane_words=whole_number(lane_words, "lane_words", 0, 1 << 16),
+        overlap=parse_size(overlap, "overlap"),
+    )
     kernels = {}
     roles = (
-        ("allocate", allocate, 4),
-        ("free", free, 3),
-        ("release", release, 3),
-        ("start", start, 2),
+        ("allocate", allocate, [4]),
+        ("free", free, [3, 4]),
+        ("release", release, [3]),
+        ("start", start, [2]),
+        ("resize", resize, [5]),
     )
-    for role, function, count in roles:
+    for role, function, counts in roles:
         if function is None and role != "allocate":
             continue
-        if not is_jitted(function) or len(inspect.signature(function).parameters) != count:  # type: ignore[arg-type]
+        if not is_jitted(function) or len(inspect.signature(function).parameters) not in counts:  # type: ignore[arg-type]
+            count = " or ".join(map(str, counts))
             raise ArgumentError(f"{role} must be an @njit function of {count} arguments")
         kernels[role] = recompiled(function)
     MODELS[name] = user_model(
-        Definition(name, kernels, dict(settings or {}), dict(state or {}), layout)
+        Definition(
+            name, kernels, dict(settings or {}), dict(state or {}), layout, bool(serves_empty)
+        )
     )

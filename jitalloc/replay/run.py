@@ -158,6 +158,13 @@ class Run:
             heap.event_lane, heap.lane_mask = self._lane_rows, 0
         else:
             heap.event_lane, heap.lane_mask = lane[rows], -1
+        heap.event_call, heap.call_mask = _optional(chunk, "call", rows)
+        heap.event_alignment, heap.alignment_mask = _optional(chunk, "alignment", rows)
         heap.record = table = np.empty((len(op) * record, len(RECORD)), np.int64)
         heap.first_event, heap.event, heap.end = self.events, 0, len(op)
         return table
+
+
+def _optional(chunk: Chunk, name: str, rows: slice) -> tuple[np.ndarray, int]:
+    """A column and a mask for its row numbers. One that the trace lacks is a single 0."""
+    return (chunk[name][rows], -1) if name in chunk.columns else (np.zeros(1, np.int64), 0)

@@ -46,7 +46,10 @@ class SlotMap:
 
 
 class LaneMap:
-    """Numbers the pairs of stream and private pool as they appear. The pair (0, 0) is 0."""
+    """Numbers the pairs of stream and private pool as they appear. The pair (0, 0) is 0.
+
+    A chunk's frees come last, so a pair that only frees does not renumber those that allocate.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -64,7 +67,9 @@ class LaneMap:
             self._cells = np.zeros(2 << self._most.bit_length(), np.uint32)
             self._pairs = np.zeros((self._most, 2), np.int64)
         lane = np.zeros(len(op), np.uint32)
-        self._count = _assign_lanes(op, stream, pool, lane, self._cells, self._pairs, self._count)
+        for frees in (False, True):
+            tables = self._cells, self._pairs, self._count
+            self._count = _assign_lanes(op, frees, stream, pool, lane, *tables)
         return lane if self._count <= self._most else None
 
 
@@ -139,6 +144,7 @@ def _rehash(old: np.ndarray, cells: np.ndarray) -> None:
 @entry
 def _assign_lanes(
     op: np.ndarray,
+    frees: bool,
     streams: np.ndarray,
     pools: np.ndarray,
     lane: np.ndarray,
@@ -150,7 +156,7 @@ def _assign_lanes(
     for event in range(len(op)):
         stream = streams[event] if len(streams) else 0
         pool = pools[event] if len(pools) else 0
-        if op[event] == OP_FREE or stream == pool == 0:
+        if (op[event] == OP_FREE) != frees or stream == pool == 0:
             continue
         at = _home(int(stream + pool * _GOLDEN), mask)
         while cells[at] and (pairs[cells[at], 0] != stream or pairs[cells[at], 1] != pool):
