@@ -77,6 +77,7 @@ class Struct:
         self.words = header.data
         self.arrays: dict[int, np.ndarray] = {}
         self.pointer: int = header.ctypes.data
+        self._pointer = self.pointer  # what unboxing reads, here and in an `Allocator`
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a {type(self).__name__} holds addresses, so it cannot be copied")

@@ -46,7 +46,11 @@ def user_model(definition: Definition) -> type[UserModel]:
     """A class of its own for this policy."""
     members = {role: staticmethod(kernel) for role, kernel in definition.kernels.items()}
     settings = {name: like(name, default) for name, default in definition.defaults.items()}
-    facts: dict[str, Any] = {"name": definition.name, "settings": settings, "definition": definition}
+    facts: dict[str, Any] = {
+        "name": definition.name,
+        "settings": settings,
+        "definition": definition,
+    }
     facts["serves_empty"] = definition.serves_empty
     return type("UserModel", (UserModel,), {**members, **facts})
 

@@ -10,6 +10,8 @@ from jitalloc.engine.check import check
 from jitalloc.engine.heap import Heap
 from jitalloc.policies.registry import MODELS
 from jitalloc.replay.run import Run, Setup
+from jitalloc.traces.chunk import Linker
+from jitalloc.traces.columns import Places
 
 SPAN = 1000
 
@@ -49,7 +51,8 @@ def policy():
 def replayed(policy, *rows, capacity=None):
     """Segment, block and reserved bytes after each event. Each event is a chunk of its own."""
     names = ("op", "id", "size", "stream", "call", "alignment")
-    chunks = [{name: [value] for name, value in zip(names, row, strict=False)} for row in rows]
+    link = Linker(Places()).link
+    chunks = [link({name: [cell] for name, cell in zip(names, row, strict=False)}) for row in rows]
     run, seen = Run(Setup(ja.Stream(chunks), policy, capacity)), []
     for piece in run.slices(record=True):
         check(run.heap)
