@@ -1,35 +1,31 @@
 """Records a trace from a block of PyTorch code."""
 
-import importlib
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
-from jitalloc.errors import ArgumentError, MissingExtra, StateError
+from jitalloc.errors import ArgumentError, StateError
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import CPU, NoEvents, device_name
+from jitalloc.recording.recorder import Recorder, import_torch
 from jitalloc.support.arguments import whole_number
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Trace, assemble
 
 _NAME = "recording"
-
-
-class Recorder:
-    """What `record_torch` yields."""
-
-    def __init__(self) -> None:
-        self._trace: Trace | None = None
-
-    @property
-    def trace(self) -> Trace:
-        """The trace, available once the `with` block has ended, even by an exception."""
-        if self._trace is None:
-            raise StateError("the trace is not available until the with block has ended")
-        return self._trace
+_OTHER_THREADS = (
+    "Other threads ran during the recording, and the profiler follows only its own. What they "
+    "allocated is missing, and a block that they freed stays live, so the peak may be wrong."
+)
+_FAKE_TENSORS = (
+    "Operators ran on fake tensors, which take no memory, so their results are missing. If the job "
+    "ran under FakeTensorMode, this trace does not show its memory: use dry_run instead."
+)
 
 
 @contextmanager
@@ -41,26 +37,62 @@ def record_torch(
     `device` is `"cpu"`, `"cuda:1"`, an index or a `torch.device`; by default, the current GPU if
     there is one. A GPU is recorded through the allocator's own history, whose latest `max_entries`
     are kept (three for each block), and the CPU through the profiler. `stacks=False` leaves out
-    Python's frames, and is quicker. Raises `StateError` if that history or profiler is in use.
+    Python's frames, and is quicker. Raises `StateError` if that history or profiler is in use,
+    and under `FakeTensorMode`, where tensors take no memory.
     """
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError as error:
-        raise MissingExtra("record_torch needs PyTorch: run pip install torch") from error
+    torch = import_torch("record_torch")
     max_entries = whole_number(max_entries, "max_entries", 1, sys.maxsize)
+    if _in_fake_mode():
+        raise StateError("tensors take no memory under FakeTensorMode: use dry_run without it")
     name = _device(torch, device)
     if name == CPU:
         finish = _start_profiler(torch, stacks)
     else:
         finish = _start_history(torch, name, stacks, max_entries)
-    recorder = Recorder()
+    recorder, faked = Recorder(), _fake_operator_count()
     try:
-        yield recorder
+        with _watch_threads() if name == CPU else nullcontext([]) as threads:
+            yield recorder
     finally:
         try:
-            recorder._trace = finish()
+            trace = finish()
         except NoEvents:
-            recorder._trace = assemble({"op": [], "id": [], "size": []}, Origin(_NAME, device=name))
+            trace = assemble({"op": [], "id": [], "size": []}, Origin(_NAME, device=name))
+        notes = [_FAKE_TENSORS] if _fake_operator_count() != faked else []
+        notes += [_OTHER_THREADS] if threads else []
+        trace.origin = replace(trace.origin, notes=(*notes, *trace.origin.notes))
+        recorder._trace = trace
+
+
+def _in_fake_mode() -> bool:
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.active_fake_mode() is not None
+
+
+def _fake_operator_count() -> int:
+    """A count that rises when operators run under any `FakeTensorMode` of this process."""
+    fake = sys.modules.get("torch._subclasses.fake_tensor")
+    if fake is None:
+        return 0
+    cache = fake.FakeTensorMode.cache_info()
+    return cache.hits + cache.misses + sum(cache.bypasses.values())
+
+
+@contextmanager
+def _watch_threads() -> Iterator[list[threading.Thread]]:
+    """Collects the other Python threads that exist at any time inside the block."""
+    threads = [thread for thread in threading.enumerate() if thread != threading.current_thread()]
+    profile = threading.getprofile()
+
+    def started(*_: Any) -> None:
+        threads.append(threading.current_thread())
+        sys.setprofile(profile)
+
+    threading.setprofile(started)
+    try:
+        yield threads
+    finally:
+        threading.setprofile(profile)
 
 
 def _device(torch: Any, device: Any) -> str:

@@ -1,4 +1,5 @@
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -59,6 +60,44 @@ def test_an_exception_passes_through_and_leaves_the_trace(torch):
 def test_recordings_do_not_nest(torch):
     with record_torch("cpu"), pytest.raises(StateError, match="already"), record_torch("cpu"):
         pass
+
+
+def test_recording_under_fake_tensors_is_refused(torch):
+    fake = torch._subclasses.FakeTensorMode()
+    with fake, pytest.raises(StateError, match="use dry_run"), record_torch("cpu"):
+        pass
+    assert not torch.autograd._profiler_enabled()
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+def test_fake_tensors_inside_a_recording_are_the_first_note(torch, stacks):
+    with record_torch("cpu", stacks=stacks) as recorder, torch._subclasses.FakeTensorMode():
+        torch.nn.Linear(2**15, 2**15)
+    assert "FakeTensorMode" in recorder.trace.origin.notes[0]
+
+
+@pytest.mark.parametrize("started_before", [True, False])
+def test_a_free_on_another_thread_is_noted(torch, monkeypatch, started_before):
+    held, made = [], threading.Event()
+    thread = threading.Thread(target=lambda: made.wait() and held.clear())
+    monkeypatch.setattr(threading, "enumerate", lambda: [thread] if thread.is_alive() else [])
+    if started_before:
+        thread.start()
+    with record_torch("cpu") as recorder:
+        held.append(torch.empty(1000))
+        made.set()
+        if not started_before:
+            thread.start()
+        thread.join()
+    assert "Other threads ran" in recorder.trace.origin.notes[0]
+    assert threading.getprofile() is None
+
+
+def test_real_tensors_on_one_thread_get_neither_note(torch, monkeypatch):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    with record_torch("cpu") as recorder:
+        torch.empty(1000)
+    assert [note[:24] for note in recorder.trace.origin.notes] == ["This trace is of the CPU"]
 
 
 @pytest.mark.parametrize("arguments", [{"device": "cuda:99"}, {"max_entries": 0}])
