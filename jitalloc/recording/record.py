@@ -5,14 +5,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from jitalloc.errors import ArgumentError, StateError
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import CPU, NoEvents, device_name
-from jitalloc.recording.recorder import Recorder, import_torch
+from jitalloc.recording.recorder import DRY_RUN, Recorder, import_torch
 from jitalloc.support.arguments import whole_number
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Trace, assemble
@@ -38,10 +38,12 @@ def record_torch(
     there is one. A GPU is recorded through the allocator's own history, whose latest `max_entries`
     are kept (three for each block), and the CPU through the profiler. `stacks=False` leaves out
     Python's frames, and is quicker. Raises `StateError` if that history or profiler is in use,
-    and under `FakeTensorMode`, where tensors take no memory.
+    and under `FakeTensorMode` or `dry_run`, where tensors take no memory.
     """
     torch = import_torch("record_torch")
     max_entries = whole_number(max_entries, "max_entries", 1, sys.maxsize)
+    if DRY_RUN.locked():
+        raise StateError("tensors take no memory in a dry run: use the dry run's own trace")
     if _in_fake_mode():
         raise StateError("tensors take no memory under FakeTensorMode: use dry_run without it")
     name = _device(torch, device)
@@ -51,7 +53,7 @@ def record_torch(
         finish = _start_history(torch, name, stacks, max_entries)
     recorder, faked = Recorder(), _fake_operator_count()
     try:
-        with _watch_threads() if name == CPU else nullcontext([]) as threads:
+        with _watch_threads() as threads:
             yield recorder
     finally:
         try:
@@ -59,7 +61,7 @@ def record_torch(
         except NoEvents:
             trace = assemble({"op": [], "id": [], "size": []}, Origin(_NAME, device=name))
         notes = [_FAKE_TENSORS] if _fake_operator_count() != faked else []
-        notes += [_OTHER_THREADS] if threads else []
+        notes += [_OTHER_THREADS] if threads and name == CPU else []
         trace.origin = replace(trace.origin, notes=(*notes, *trace.origin.notes))
         recorder._trace = trace
 
