@@ -15,6 +15,12 @@ _ANY_CONTAINERS = 1_000_000
 
 INVALID_JSON = "replaced bytes and numbers that JSON does not allow"
 _NOT_A_NUMBER = re.compile(rb"(?<=[:,\[]) ?-?(?:inf|nan|Infinity|NaN)(?=\s{0,16}[,}\]])")
+_UNESCAPED_NAME = re.compile(
+    rb'(?<="name": ")(?![^"\\\n\t]*"\s*(?:\}|,\s*"[\w ]{1,40}"\s*:))'
+    rb'(?:(?!"name": ").){1,65536}?(?=",\s*"pid":)',
+    re.DOTALL,
+)
+"""An event's name that holds a quotation mark, a backslash, a tab or a line end."""
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
@@ -63,4 +69,16 @@ def _repair(data: bytes) -> tuple[bytes, int]:
     undecodable = valid.count(mark) - data.count(mark)
     valid, numbers = _NOT_A_NUMBER.subn(b"null", valid)
     valid, controls = _CONTROL.subn(b" ", valid)
-    return valid, undecodable + numbers + controls
+    names = 0
+
+    def escape(match: re.Match[bytes]) -> bytes:
+        nonlocal names
+        try:
+            msgspec.json.decode(b'"%s"' % match[0])
+        except msgspec.DecodeError:
+            names += 1
+            return msgspec.json.encode(match[0].decode())[1:-1]
+        return match[0]
+
+    valid = _UNESCAPED_NAME.sub(escape, valid)
+    return valid, undecodable + numbers + controls + names

@@ -15,7 +15,8 @@ from jitalloc.formats.streaming import FileStream
 from jitalloc.support.arguments import listed
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Origin
-from jitalloc.traces.table import columns_of, is_table
+from jitalloc.traces.rows import Rows
+from jitalloc.traces.table import is_table, named_columns
 from jitalloc.traces.trace import Events, Stream, Trace, assemble
 
 TraceLike = Events | str | os.PathLike[str] | Iterable[Any]
@@ -74,10 +75,16 @@ def read_trace(source: Any, device: int | str | None = None) -> Trace:
 
         return from_object(source, "snapshot", device)
     if is_table(source):
-        origin = Origin(source="table", format="table")
-        return assemble(columns_of(source, "table"), origin, Places("table", "row {}".format))
+        return _read_table(source)
     with Source(source) as opened:
         return format_to_read(opened).read(opened, device)
+
+
+def _read_table(table: Any) -> Trace:
+    given, id_column = named_columns(table, "table")
+    rows = Rows(id_column)
+    columns, places = rows.events(given, Places("table", "row {}".format))
+    return assemble(columns, rows.noted(Origin(source="table", format="table")), places)
 
 
 def read_traces(source: Any, device: int | str | None = None) -> dict[str, Trace]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from jitalloc.errors import ArgumentError
 from jitalloc.files.source import HEAD_BYTES, SEARCH_BYTES, Source
 from jitalloc.formats.protocol import BatchFormat, Format
+from jitalloc.formats.unusable import refuse_unusable
 from jitalloc.units import format_size
 
 
@@ -62,6 +63,7 @@ def format_to_write(path: str) -> BatchFormat:
 
 
 def _matching(source: Source) -> Entry:
+    refuse_unusable(source)
     for entry in FORMATS:
         if entry.load().matches(source):
             return entry

@@ -29,7 +29,9 @@ def numpy_columns(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return result
 
 
-def _objects(column: Any) -> np.ndarray:
+def as_objects(column: Any) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        return column.astype(object)
     if pa.types.is_dictionary(column.type) and len(column):
         return np.concatenate([_looked_up(part) for part in _parts(column)])
     if pa.types.is_decimal(column.type) or pa.types.is_temporal(column.type):
@@ -39,7 +41,7 @@ def _objects(column: Any) -> np.ndarray:
 
 def _looked_up(part: Any) -> np.ndarray:
     """Each of a dictionary's values is made once, however often it is used."""
-    values = np.append(_objects(part.dictionary), np.array([None]))
+    values = np.append(as_objects(part.dictionary), np.array([None]))
     return values[np.where(_missing(part), -1, _numbers(part.indices).astype(np.int64))]
 
 
@@ -88,7 +90,7 @@ def _ops(column: Any) -> np.ndarray:
     if isinstance(column, np.ndarray):
         return column
     if column.null_count or not len(column):
-        return _objects(column)
+        return as_objects(column)
     if pa.types.is_integer(column.type):
         return _numbers(column)
     if column.type in (pa.binary(), pa.string()):
@@ -98,27 +100,31 @@ def _ops(column: Any) -> np.ndarray:
     if column.type in (pa.binary(), pa.string(), pa.large_string()):
         column = column.dictionary_encode()
     if not pa.types.is_dictionary(column.type):
-        return _objects(column)
+        return as_objects(column)
     codes = []
     for part in _parts(column):
         known = np.array([op_code(word) for word in part.dictionary.to_pylist()], np.uint8)
         codes.append(known.take(_numbers(part.indices)))
     op = np.concatenate(codes)
-    return _objects(column) if op.max() == NO_OP else op
+    return as_objects(column) if op.max() == NO_OP else op
 
 
 def _values(name: str, column: Any, op: np.ndarray) -> np.ndarray:
     if isinstance(column, np.ndarray):
         return column
+    if pa.types.is_timestamp(column.type) and name == "time" and not column.null_count:
+        return _numbers(column.cast(pa.int64())).view(f"M8[{column.type.unit}]")
     if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        return _objects(column)
+        return as_objects(column)
     if not column.null_count:
         return _numbers(column)
     missing = _missing(column)
+    if name == "device":
+        return as_objects(column)
     if name not in OPTIONAL:
         needed = op == OP_ALLOC if name == "size" else op != OP_RELEASE
         if op.dtype == object or (missing & needed).any():
-            return _objects(column)
+            return as_objects(column)
     numbers = _numbers(column)
     numbers = numbers.astype(
         np.int64 if name in OPTIONAL and numbers.dtype.kind == "u" else numbers.dtype

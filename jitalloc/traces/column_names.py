@@ -5,26 +5,43 @@ from collections.abc import Iterable, Sequence
 
 EVENT = ("op", "id", "size")
 """The columns that every trace has."""
-REPLAYED = (*EVENT, "stream", "pool", "free_requested")
-"""The columns that affect a replay. CSV holds only these."""
+EXACT = (*EVENT, "stream", "pool", "free_requested")
+"""The columns in which a value that cannot be read is an error."""
+DESCRIPTIVE = ("call", "alignment", "category", "step", "time", "address")
+"""Tables from elsewhere use these names for other things too, and such a column is left out."""
+OF_TABLES = (*EXACT, *DESCRIPTIVE, "device")
+"""All that is looked for in a table. `device` is only checked for several values."""
 
+_POINTERS = ("addr", "address", "ptr", "pointer")
 _OTHER_NAMES = {
     **dict.fromkeys(("operation", "action"), "op"),
     **dict.fromkeys(("blockid", "bufferid", "allocid", "allocationid"), "id"),
     **dict.fromkeys(("bytes", "nbytes", "sizebytes", "sizeinbytes", "sizeb"), "size"),
+    **dict.fromkeys(("timestamp", "ts", "timeus", "timens", "timems"), "time"),
+    **dict.fromkeys(("deviceid", "gpu", "gpuid"), "device"),
     "streamid": "stream",
     "poolid": "pool",
 }
+_LAST_RESORTS = {
+    **dict.fromkeys(("type", "event", "eventtype", "kind"), "op"),
+    **dict.fromkeys(_POINTERS, "id"),
+}
+"""Names that count only where the column has no better one."""
 
 
 def _key(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name).lower())
 
 
+def is_pointer(name: object) -> bool:
+    """Whether a column of this name holds addresses."""
+    return _key(name) in _POINTERS
+
+
 def count_mentions(line: str, wanted: Sequence[str]) -> int:
     """The most of these columns that a line could name. It is far quicker than splitting it."""
     text = line.lower()
-    others = {name for other, name in _OTHER_NAMES.items() if other in text}
+    others = {name for other, name in (_OTHER_NAMES | _LAST_RESORTS).items() if other in text}
     return sum(name in text or name in others for name in wanted)
 
 
@@ -33,11 +50,10 @@ def find_columns(header: Iterable[object], wanted: Sequence[str]) -> dict[str, l
     keys = [_key(name) for name in header]
     found = {}
     for name in wanted:
-        own = _key(name)
-        positions = [at for at, key in enumerate(keys) if key == own]
-        positions = positions or [at for at, k in enumerate(keys) if _OTHER_NAMES.get(k) == name]
-        if positions:
-            found[name] = positions
+        for names in ({_key(name): name}, _OTHER_NAMES, _LAST_RESORTS):
+            if positions := [at for at, key in enumerate(keys) if names.get(key) == name]:
+                found[name] = positions
+                break
     return found
 
 
@@ -47,6 +63,6 @@ def problem_with(found: dict[str, list[int]], required: Sequence[str]) -> str:
         if name not in found:
             return f"there is no {name} column; the columns needed are {', '.join(required)}"
     for name, positions in found.items():
-        if len(positions) > 1:
+        if len(positions) > 1 and (name in required or name in EXACT):
             return f"columns {positions[0] + 1} and {positions[1] + 1} both give the {name}"
     return ""

@@ -30,6 +30,7 @@ CATEGORIES = ("unknown", "parameter", "gradient", "optimizer", "activation", "te
 """What the codes in the `category` column of an allocation stand for."""
 CALLS = ("malloc", "calloc", "realloc")
 """What the codes in the `call` column stand for. A realloc marks its free and its allocation."""
+CODED = {"category": CATEGORIES, "call": CALLS}
 
 OP_WORDS = {
     **dict.fromkeys(("alloc", "allocate", "allocation", "malloc", "new", "a"), OP_ALLOC),
@@ -65,7 +66,7 @@ class Unshared(dict[str, np.ndarray]):
 def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndarray]:
     """Checked copies of the columns. If any id is text, the ids are objects: ints and strings."""
     arrays = {
-        name: _array(name, given[name], places)
+        name: flat_array(name, given[name], places)
         for name in ("op", "id", "size", *OPTIONAL)
         if given.get(name) is not None
     }
@@ -90,14 +91,14 @@ def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndar
         column = array if is_ready else integers(name, array, places, OPTIONAL[name])
         if name in ("pool", "stack", "free_requested", "category", "step", "call", "alignment"):
             _refuse(column < OPTIONAL[name], column, f"{name} {{}} is negative", places)
-        if names := {"category": CATEGORIES, "call": CALLS}.get(name):
+        if names := CODED.get(name):
             _refuse(column >= len(names), column, f"there is no {name} {{}}", places)
         if array.dtype.kind in "iu" or (column != OPTIONAL[name]).any():
             columns[name] = column
     return columns
 
 
-def _array(name: str, values: Any, places: Places) -> np.ndarray:
+def flat_array(name: str, values: Any, places: Places) -> np.ndarray:
     try:
         listed = isinstance(values, list | tuple)
         text = listed and any(isinstance(value, str) for value in values[:1])
@@ -155,14 +156,14 @@ def as_int64(value: Any) -> int | None:
     return int(value) - 2**64 if int(value) >= 2**63 else int(value)
 
 
-def _cell_number(value: Any) -> int | None:
+def cell_number(value: Any) -> int | None:
     """Like `as_int64`, but also reads decimal and hexadecimal text."""
     if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip())):
         value = int(match[1] + match[3]) if match[3] else int(match[1] + match[2], 16)
     return as_int64(value)
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip().lower() in _BLANKS
     return value is None or (isinstance(value, float) and np.isnan(value))
@@ -178,7 +179,7 @@ def integers(name: str, values: np.ndarray, places: Places, blank: int | None = 
     """Whole numbers as int64, with `blank`, if given, where a value is missing."""
     if values.dtype.kind in "iu" or _whole_floats(values):
         return values.astype(np.int64)
-    numbers = [blank if _is_blank(item) else _cell_number(item) for item in values.tolist()]
+    numbers = [blank if is_blank(item) else cell_number(item) for item in values.tolist()]
     if None in numbers:
         bad = np.arange(len(values)) == numbers.index(None)
         _refuse(bad, values, f"{name} {{}} is not a whole number of 64 bits", places)
@@ -186,7 +187,7 @@ def integers(name: str, values: np.ndarray, places: Places, blank: int | None = 
 
 
 def _id(value: Any) -> int | str | None:
-    number = _cell_number(value)
+    number = cell_number(value)
     return (value.strip() or None) if number is None and isinstance(value, str) else number
 
 
@@ -194,10 +195,10 @@ def _ids(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
     if values.dtype.kind in "iu" or _whole_floats(values):
         return values.astype(np.int64)
     items = zip(values.tolist(), (op == OP_RELEASE).tolist(), strict=True)
-    ids = [(_cell_number(item) or 0) if release else _id(item) for item, release in items]
+    ids = [(cell_number(item) or 0) if release else _id(item) for item, release in items]
     if None in ids:
         event = ids.index(None)
-        if _is_blank(values[event]):
+        if is_blank(values[event]):
             raise places.error(event, "the id is missing")
         problem = "id {} is neither a whole number of 64 bits nor text"
         _refuse(np.arange(len(ids)) == event, values, problem, places)
@@ -233,11 +234,11 @@ def checked_sizes(
 
 
 def _size(value: Any, event: int, places: Places) -> int:
-    if _is_blank(value):
+    if is_blank(value):
         raise places.error(event, "the size of this allocation is missing")
     if isinstance(value, str) and len(value := value.strip()) > _LONGEST_PROBLEM:
         raise places.error(event, f"size must be a number of bytes, not {value!r}")
-    number = _cell_number(value) if isinstance(value, str) else None
+    number = cell_number(value) if isinstance(value, str) else None
     if number is not None and 0 <= number <= MAX_SIZE:
         return number
     try:

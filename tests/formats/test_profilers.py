@@ -11,6 +11,7 @@ from jitalloc.formats import read_trace
 from jitalloc.formats.profiler import events, pairing
 from jitalloc.formats.profiler.operators import MAX_DEPTH
 from jitalloc.traces.origin import UNKNOWN, Frame
+from tests.formats.common import DATA, changes, named
 from tests.formats.profiles import memory, paddle_memory, profile, span
 from tests.formats.snapshot.writer import ALLOC, FREE, contents, read_bytes
 
@@ -210,3 +211,14 @@ def test_a_paddle_address_may_need_all_64_bits():
 def test_a_paddle_address_that_is_no_number_is_refused():
     with pytest.raises(TraceError, match=r"traceEvents\[0\]: .*addr"):
         read(paddle_memory(1, 8, "here", 8))
+
+
+@pytest.mark.parametrize(
+    "name", ['say "hi"', 'f("a", "b")', "C:\\dir\\", "two\nlines", '{"a": "b"}']
+)
+def test_a_name_that_the_profiler_did_not_escape_is_read_as_it_was_given(name):
+    text = (DATA.parent / "files" / "unescaped-quote.json").read_text().replace('say "hi"', name)
+    trace = read_trace(named(text))
+    assert changes(trace) == [4096, -4096]
+    assert trace.origin.stacks[trace["stack"][0]][-1].name == name
+    assert sum(trace.origin.repairs.values()) == 1

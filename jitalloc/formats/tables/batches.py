@@ -12,10 +12,14 @@ from jitalloc.formats.protocol import Batch
 from jitalloc.traces.chunk import Linker
 from jitalloc.traces.columns import OPTIONAL, Places, Unshared, clean_columns
 from jitalloc.traces.origin import Origin
+from jitalloc.traces.rows import Rows
 from jitalloc.traces.trace import Trace, assemble, join_chunks
 
 MAX_EVENTS = 1_000_000_000
 """The most events in a trace that is read into memory."""
+
+Begin = Callable[[Source], tuple[Rows, Iterator[Batch]]]
+"""Gives a file's batches from the first, and the `Rows` that will have read them."""
 
 
 def check_length(source: Source, events: int) -> None:
@@ -26,24 +30,31 @@ def check_length(source: Source, events: int) -> None:
         )
 
 
-def read_batches(
-    source: Source, batches: Callable[[Source], Iterator[Batch]], origin: Origin
-) -> Trace:
+def read_batches(source: Source, begin: Begin, origin: Origin) -> Trace:
     """The whole trace. Batches are linked as they come, while the next are being parsed."""
     linker, chunks = Linker(Places(source.name)), []
+    rows, batches = begin(source)
     for columns, places in _within_limit(source, batches):
         try:
             chunks.append(linker.link(columns, places))
         except TraceError:  # it takes the whole trace to tell a double free from an unknown id
             clean_columns(columns, places)
             chunks.clear()
-            return _assembled(list(_within_limit(source, batches)), origin)
-    return join_chunks(chunks, origin)
+            rows, batches = begin(source)
+            return _assembled(list(_within_limit(source, batches)), rows.noted(origin))
+    return join_chunks(chunks, rows.noted(origin))
 
 
-def _within_limit(source: Source, batches: Callable[[Source], Iterator[Batch]]) -> Iterator[Batch]:
+def describe_batches(source: Source, begin: Begin, origin: Origin) -> tuple[Origin, int]:
+    """The origin and the number of events, which takes one pass over the file."""
+    rows, batches = begin(source)
+    events = sum(len(columns["op"]) for columns, _ in batches)
+    return rows.noted(origin), events
+
+
+def _within_limit(source: Source, batches: Iterator[Batch]) -> Iterator[Batch]:
     events = 0
-    for columns, places in batches(source):
+    for columns, places in batches:
         events += len(columns["op"])
         check_length(source, events)
         yield columns, places

@@ -14,23 +14,26 @@ import numpy as np
 from jitalloc.files.source import Source
 from jitalloc.formats.protocol import Batch, Columns
 from jitalloc.formats.tables import delimited
-from jitalloc.formats.tables.batches import read_batches
+from jitalloc.formats.tables.batches import describe_batches, read_batches
 from jitalloc.formats.tables.delimited import Header
 from jitalloc.formats.tables.numbers import plain_numbers
-from jitalloc.traces.column_names import EVENT, REPLAYED
-from jitalloc.traces.columns import NO_OP, OPTIONAL, Places, Unshared, op_code, op_codes
+from jitalloc.traces.column_names import EVENT, EXACT, OF_TABLES
+from jitalloc.traces.columns import CODED, NO_OP, OPTIONAL, Places, Unshared, op_code
 from jitalloc.traces.origin import Origin
+from jitalloc.traces.rows import Rows, may_free_by_release
 from jitalloc.traces.trace import Trace
 from jitalloc.units import KiB
 
 ARROW_FROM = 512 * KiB
 MOST_THREADS = 16
-COLUMNS = REPLAYED
+COLUMNS = (*EXACT, "call", "alignment")
+"""Those that affect a replay."""
 ALWAYS_WRITTEN = (*EVENT, "stream")
+_OPTIONAL = tuple(name for name in OF_TABLES if name not in (*EVENT, "address"))
 
 
 def find_header(source: Source, lacking: int = 0) -> Header | None:
-    return delimited.find_header(source, EVENT, REPLAYED[len(EVENT) :], lacking)
+    return delimited.find_header(source, EVENT, _OPTIONAL, lacking)
 
 
 def matches(source: Source) -> bool:
@@ -51,11 +54,20 @@ def _places(source: Source, lines: Sequence[int]) -> Places:
 
 def batches(source: Source) -> Iterator[Batch]:
     """The rows, some MiB of text at a time."""
+    return _begin(source)[1]
+
+
+def _begin(source: Source) -> tuple[Rows, Iterator[Batch]]:
     header = find_header(source)
     if header is None:
         raise source.error("there is no header, such as op,id,size")
     delimited.check_header(source, header, EVENT)
     refuse_events(source, source.head_text.split("\n", header.line)[: header.line - 1])
+    rows = Rows(header.cells[header.positions["id"]])
+    return rows, _batches(source, header, rows)
+
+
+def _batches(source: Source, header: Header, rows: Rows) -> Iterator[Batch]:
     line = header.line + 1
     for block, columns in _parsed_ahead(delimited.body(source, header), header):
         lines: Sequence[int]
@@ -67,7 +79,8 @@ def batches(source: Source) -> Iterator[Batch]:
             lines = np.array(numbers)  # type: ignore[assignment]
             columns = _parse_cells(cells, header, _places(source, lines))
             line += block.count(b"\n")
-        yield Unshared(columns), _places(source, lines)
+        columns, places = rows.events(columns, _places(source, lines))
+        yield Unshared({name: columns[name] for name in columns if name != "time"}), places
 
 
 def _parsed_ahead(
@@ -99,26 +112,32 @@ def _parse_regular(block: bytes, header: Header) -> dict[str, np.ndarray] | None
 
     from jitalloc.traces.arrow import numpy_columns
 
-    if block.isspace():
+    if block.isspace() or (b"#" in block and (block.startswith(b"#") or b"\n#" in block)):
         return None
     names = list(map(str, range(len(header.cells))))
-    types = {str(at): pa.int64() for at in header.positions.values()}
+    wanted = {str(at): name for name, at in header.positions.items()}
+    types = {at: pa.int64() for at, name in wanted.items() if name in EXACT}
+    types |= {at: pa.dictionary(pa.int32(), pa.string()) for at, n in wanted.items() if n in CODED}
     types[str(header.positions["op"])] = pa.binary()
     try:
         table = csv.read_csv(
             pa.BufferReader(_own_copy(block)),
             csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
             csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False),
-            csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
+            csv.ConvertOptions(column_types=types, include_columns=[*wanted], null_values=[""]),
         )
     except pa.ArrowInvalid:
         return None
     if b'"' in block and len(table) != block.count(b"\n") + (not block.endswith(b"\n")):
         return None
     columns = numpy_columns({name: table[str(at)] for name, at in header.positions.items()})
-    if any(column.dtype == object for column in columns.values()):
+    if any(columns[n].dtype == object for n in columns if n in EXACT) or may_free_by_release(
+        columns
+    ):
         return None
-    return {n: c for n, c in columns.items() if n in EVENT or (c != OPTIONAL[n]).any()}
+    return {
+        n: c for n, c in columns.items() if n not in EXACT[len(EVENT) :] or (c != OPTIONAL[n]).any()
+    }
 
 
 def _own_copy(block: bytes) -> Any:
@@ -133,21 +152,26 @@ def _own_copy(block: bytes) -> Any:
 def _parse_cells(
     cells: Mapping[str, list[str]], header: Header, places: Places
 ) -> dict[str, np.ndarray]:
-    columns = {"op": op_codes(np.array(cells["op"], object), places)}
-    for name in list(cells)[1:]:
-        texts = cells[name]
-        try:
-            columns[name] = np.fromiter(map(int, texts), np.int64, len(texts))
-        except (ValueError, OverflowError):
-            if name != "id":
-                texts = plain_numbers(name, texts, header.delimiter, places)
-            columns[name] = np.array(texts, object)
+    columns = {}
+    for name, texts in cells.items():
+        numbers = _integers(name, texts) if name not in ("op", *CODED) else None
+        if numbers is None and name in EXACT and name not in ("op", "id"):
+            texts = plain_numbers(name, texts, header.delimiter, places)
+        columns[name] = np.array(texts, object) if numbers is None else numbers
     return columns
 
 
+def _integers(name: str, texts: list[str]) -> np.ndarray | None:
+    if name == "id" and "_" in "".join(texts):  # `int` reads both 1_11 and 11_1 as 111
+        return None
+    try:
+        return np.fromiter(map(int, texts), np.int64, len(texts))
+    except (ValueError, OverflowError):
+        return None
+
+
 def describe(source: Source) -> tuple[Origin, int]:
-    """The origin and the number of events, which takes one pass over the file."""
-    return _origin(source), sum(len(columns["op"]) for columns, _ in batches(source))
+    return describe_batches(source, _begin, _origin(source))
 
 
 def _origin(source: Source) -> Origin:
@@ -155,11 +179,12 @@ def _origin(source: Source) -> Origin:
 
 
 def read(source: Source, device: int | str | None = None) -> Trace:
-    return read_batches(source, batches, _origin(source))
+    return read_batches(source, _begin, _origin(source))
 
 
 def write(file: IO[bytes], parts: Iterable[Columns], names: Sequence[str], origin: Origin) -> None:
     """Plain, unquoted rows. Streams are unsigned, as the handles that they stand for are."""
+    import pyarrow as pa
     from pyarrow import csv
 
     from jitalloc.traces.arrow import arrow_table
@@ -168,4 +193,7 @@ def write(file: IO[bytes], parts: Iterable[Columns], names: Sequence[str], origi
     options = csv.WriteOptions(include_header=False, quoting_style="none", batch_size=1 << 16)
     for part in parts:
         table = arrow_table({**part, "stream": part["stream"].view(np.uint64)}, names)
+        if "call" in names:
+            calls = pa.array(CODED["call"]).take(table["call"])
+            table = table.set_column(names.index("call"), "call", calls)
         csv.write_csv(table, file, options)

@@ -9,9 +9,11 @@ from typing import Any
 
 from jitalloc.files.source import MAX_LINE, Source, decode, plain
 from jitalloc.traces.column_names import count_mentions, find_columns, problem_with
+from jitalloc.traces.columns import NO_OP, op_code
 
 _DELIMITERS = ",;\t| "
 _RULE = re.compile(r"[-=+:|`\s\x1a]*")
+_HASHED_WORD = re.compile(r"#\w")
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ def cells_of(
 ) -> tuple[dict[str, list[str]], list[int]]:
     """The wanted columns of a block that starts on line `first`, and the line of each row.
 
-    Blank rows, rules, comments and repeats of the header are passed over.
+    Blank rows, rules, comments and repeats of the header are passed over. A row that begins with
+    a word such as `#1` is not a comment if all the rows do; if only some do, it is an error.
     """
     rows: list[list[str]] = []
     lines: list[int] = []
@@ -136,6 +139,11 @@ def cells_of(
         raise source.error(
             f"a cell is too long, or a quotation mark is not closed ({error})", line
         ) from None
+    if b"#" in block:
+        hashed = [line for row, line in zip(rows, lines, strict=True) if row[0].startswith("#")]
+        if 0 < len(hashed) < len(rows):
+            problem = "this may be a comment or a row; remove the #, or put a space after it"
+            raise source.error(problem, hashed[0])
     if not block.endswith(b"\n") and _is_cut(rows, width):
         raise source.error("the file ends in the middle of a row", lines[-1])
     columns = {
@@ -146,9 +154,13 @@ def cells_of(
 
 
 def _is_filler(row: list[str]) -> bool:
-    return bool(_RULE.fullmatch("".join(row))) or (
-        row[0].startswith("#") and not any(cell.strip().isdigit() for cell in row[1:])
-    )
+    if _RULE.fullmatch("".join(row)):
+        return True
+    if not row[0].startswith("#"):
+        return False
+    may_be_value = _HASHED_WORD.match(row[0]) and op_code(row[0][1:]) == NO_OP
+    has_data = any(cell.strip()[:1].isdigit() or op_code(cell) != NO_OP for cell in row[1:])
+    return not (may_be_value and has_data)
 
 
 def _spans_rows(row: list[str], header: Header) -> bool:

@@ -8,11 +8,12 @@ from typing import IO, Any
 from jitalloc.errors import JitallocError
 from jitalloc.files.source import ANY_RATIO_UP_TO, MAX_RATIO, Source
 from jitalloc.formats.protocol import Batch, Columns
-from jitalloc.formats.tables.batches import check_length, read_batches
+from jitalloc.formats.tables.batches import check_length, describe_batches, read_batches
 from jitalloc.traces.column_names import EVENT, find_columns, problem_with
 from jitalloc.traces.columns import OPTIONAL, Places
 from jitalloc.traces.origin import Origin
-from jitalloc.traces.table import choose_columns, columns_of
+from jitalloc.traces.rows import Rows
+from jitalloc.traces.table import choose_columns, named_columns
 from jitalloc.traces.trace import Trace
 
 VERSION = 1
@@ -66,7 +67,19 @@ def _is_ours(source: Source, file: Any) -> bool:
 
 
 def describe(source: Source) -> tuple[Origin, int]:
-    """The origin and the number of events, from the footer alone."""
+    """The origin and the number of events. A file from elsewhere takes one pass to tell."""
+    origin, events = _footer(source)
+    if origin:
+        return origin, events
+    return describe_batches(source, _begin, _foreign(source))
+
+
+def _foreign(source: Source) -> Origin:
+    return Origin(source=source.name, format="parquet")
+
+
+def _footer(source: Source) -> tuple[Origin | None, int]:
+    """The origin, if jitalloc wrote the file, and the number of rows."""
     from jitalloc.formats.tables.origin_json import decode_origin
 
     with _opened(source) as file:
@@ -78,7 +91,7 @@ def describe(source: Source) -> tuple[Origin, int]:
         _check_unpacked_size(source, metadata)
         if _is_ours(source, file):
             return decode_origin(metadata.metadata[ORIGIN_KEY], source.name, events), events
-        return Origin(source=source.name, format="parquet"), events
+        return None, events
 
 
 def _check_unpacked_size(source: Source, metadata: Any) -> None:
@@ -93,21 +106,33 @@ def _check_unpacked_size(source: Source, metadata: Any) -> None:
 
 
 def batches(source: Source) -> Iterator[Batch]:
+    return _begin(source)[1]
+
+
+def _begin(source: Source) -> tuple[Rows, Iterator[Batch]]:
+    with _opened(source) as file:
+        header = file.schema_arrow.names
+    positions = choose_columns(header, source.name)
+    rows = Rows(header[positions["id"]])
+    return rows, _batches(source, [header[at] for at in sorted({*positions.values()})], rows)
+
+
+def _batches(source: Source, names: list[str], rows: Rows) -> Iterator[Batch]:
+    """`names` are the columns to read from a file that jitalloc did not write."""
     from jitalloc.traces.arrow import numpy_columns
 
     with _opened(source) as file:
-        header, ours = file.schema_arrow.names, _is_ours(source, file)
-        names = [header[at] for at in choose_columns(header, source.name).values()]
-        if ours:
-            names = [name for name in COLUMNS if name in header]
+        if ours := _is_ours(source, file):
+            names = [name for name in COLUMNS if name in file.schema_arrow.names]
         first = 0
         for batch in file.iter_batches(BATCH_EVENTS, columns=names):
             batch.validate(full=True)
+            places = _places(source, first)
             if ours:
-                columns = numpy_columns(dict(zip(batch.schema.names, batch.columns, strict=True)))
+                columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                yield numpy_columns(columns), places
             else:
-                columns = columns_of(batch, source.name)
-            yield columns, _places(source, first)
+                yield rows.events(named_columns(batch, source.name)[0], places)
             first += len(batch)
         if first != file.metadata.num_rows:
             raise ValueError("its footer counts another number of rows than it has")
@@ -118,14 +143,14 @@ def _places(source: Source, first: int) -> Places:
 
 
 def read(source: Source, device: int | str | None = None) -> Trace:
-    origin, events = describe(source)
+    origin, events = _footer(source)
     check_length(source, events)
     if events > ANY_DENSITY_UP_TO + MAX_DENSITY * source.packed_size:
         raise source.error(
             f"its {events:,} events pass the limit of {ANY_DENSITY_UP_TO:,} plus {MAX_DENSITY:,} "
             "for each byte of the file; read it as a stream, which needs little memory"
         )
-    return read_batches(source, batches, origin)
+    return read_batches(source, _begin, origin or _foreign(source))
 
 
 def write(file: IO[bytes], parts: Iterable[Columns], names: Sequence[str], origin: Origin) -> None:

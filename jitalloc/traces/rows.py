@@ -1,0 +1,206 @@
+"""Turns the rows of a table that anyone may have written into events, and notes what is odd."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from typing import Any
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.traces.column_names import DESCRIPTIVE, is_pointer
+from jitalloc.traces.columns import (
+    CODED,
+    OPTIONAL,
+    Places,
+    cell_number,
+    checked_sizes,
+    flat_array,
+    is_blank,
+    op_codes,
+)
+from jitalloc.traces.origin import Origin
+
+NULL_FREES = "dropped frees of a null pointer"
+_NULLS = (0, "0", "0x0", "(nil)", "NULL", "null", "nullptr")
+_CALLOC, _REALLOC = map(CODED["call"].index, ("calloc", "realloc"))
+_MOST_DEVICES = 8
+"""The most that a note lists."""
+
+Columns = dict[str, Any]
+
+
+class Rows:
+    """Reads one table, a batch at a time."""
+
+    def __init__(self, id_column: object = "id") -> None:
+        """`id_column` is the table's own name for its ids, which shows if they are pointers."""
+        self._has_nulls = is_pointer(id_column)
+        self._null_frees = 0
+        self._devices: set[str] = set()
+        self._last_time: float = -np.inf
+        self._first_out_of_order = ""
+
+    def events(self, given: Columns, places: Places) -> tuple[Columns, Places]:
+        """The columns of a batch as `assemble` takes them, and the place of each event."""
+        columns = {name: flat_array(name, values, places) for name, values in given.items()}
+        if len({len(column) for column in columns.values()}) > 1:
+            return columns, places  # which is refused when it is linked
+        if "device" in columns:
+            self._see_devices(columns.pop("device"))
+        if "time" in columns:
+            self._see_times(columns["time"], places)
+        for name in DESCRIPTIVE:
+            if name in columns and (column := _described(name, columns.pop(name))) is not None:
+                columns[name] = column
+        if columns["op"].dtype.kind in "OU":
+            columns, places = _from_words(columns, places)
+        return self._without_nulls(columns, places) if self._has_nulls else (columns, places)
+
+    def noted(self, origin: Origin) -> Origin:
+        """The origin, with the repairs and notes of the rows so far."""
+        notes = []
+        if len(self._devices) > 1:
+            names = ", ".join(sorted(self._devices)[:_MOST_DEVICES])
+            notes.append(
+                f"The device column has several values ({names}), but all rows are replayed on "
+                "one device. To replay one of them, keep only its rows."
+            )
+        if self._first_out_of_order:
+            notes.append(
+                f"The time column goes backwards, first at {self._first_out_of_order}. Rows are "
+                "replayed in the order in which they stand, so sort them if time is the true order."
+            )
+        nulls = {NULL_FREES: self._null_frees} if self._null_frees else {}
+        return replace(origin, repairs={**origin.repairs, **nulls}, notes=(*origin.notes, *notes))
+
+    def _see_devices(self, column: np.ndarray) -> None:
+        if len(self._devices) < _MOST_DEVICES:
+            values = column if column.dtype == object else np.unique(column)
+            texts = set(map(str, values.tolist()))
+            self._devices |= {text.strip()[:40] for text in texts if not is_blank(text)}
+
+    def _see_times(self, column: np.ndarray, places: Places) -> None:
+        if self._first_out_of_order:
+            return
+        times = _as_times(column)
+        known = np.flatnonzero(times >= 0)
+        times = np.concatenate([[self._last_time], times[known]])
+        if (backwards := times[1:] < times[:-1]).any():
+            self._first_out_of_order = places.of_event(int(known[backwards.argmax()]))
+        self._last_time = times[-1]
+
+    def _without_nulls(self, columns: Columns, places: Places) -> tuple[Columns, Places]:
+        """Frees of the pointer 0 are dropped, unless it is an address that was handed out."""
+        ids, op = columns["id"], columns["op"]
+        if ids.dtype.kind in "OU":
+            null = np.array([id in _NULLS or cell_number(id) == 0 for id in ids.tolist()], bool)
+        else:
+            null = ids == 0
+        self._has_nulls = not (null & (op == OP_ALLOC)).any()
+        null &= op == OP_FREE
+        if not (self._has_nulls and null.any()):
+            return columns, places
+        self._null_frees += int(null.sum())
+        return _take(columns, places, np.flatnonzero(~null))
+
+
+def may_free_by_release(columns: Columns) -> bool:
+    """Whether a release has an id or a size, so that `Rows` must see how its op is spelled."""
+    if columns["op"].dtype == object:
+        return False
+    rows = np.flatnonzero(columns["op"] == OP_RELEASE)
+    return any(columns[name][rows].any() for name in ("id", "size"))
+
+
+def _from_words(columns: Columns, places: Places) -> tuple[Columns, Places]:
+    """Ops that are text as codes. A realloc is a free and then an allocation of the same id."""
+    words = columns["op"].astype(object)
+    texts = words.tolist()
+    spellings = {text: text.strip().lower() for text in {t for t in texts if isinstance(t, str)}}
+
+    def rows_of(word: str) -> np.ndarray:
+        spelled = [text for text, plain in spellings.items() if plain == word]
+        return np.flatnonzero(np.isin(words, spelled)) if spelled else np.empty(0, np.int64)
+
+    callocs, reallocs, releases = map(rows_of, ("calloc", "realloc", "release"))
+    words[callocs] = words[reallocs] = "alloc"
+    columns = columns | {"op": op_codes(words, places)}
+    _refuse_frees(columns, releases, places)
+    if len(callocs) or len(reallocs):
+        columns["call"] = call = np.array(columns.get("call", np.zeros(len(words), np.int64)))
+        call[callocs], call[reallocs] = _CALLOC, _REALLOC
+    if len(reallocs):
+        rows = np.insert(np.arange(len(words)), reallocs, reallocs)
+        columns, places = _take(columns, places, rows)
+        columns["op"][reallocs + np.arange(len(reallocs))] = OP_FREE
+    return columns, places
+
+
+def _refuse_frees(columns: Columns, releases: np.ndarray, places: Places) -> None:
+    """Refuse a `release` that has a size, or that names a block where nothing else frees any."""
+    op, ids = columns["op"], columns["id"]
+    blocks = set()
+    if len(releases) and OP_FREE not in op:
+        blocks = set(map(str, ids[op == OP_ALLOC].tolist())) - {"0"}
+    for row in releases.tolist():
+        size = columns["size"][row]
+        if not (is_blank(size) or cell_number(size) == 0) or str(ids[row]) in blocks:
+            checked_sizes(columns["size"][:row], op[:row], places)  # an earlier error comes first
+            raise places.error(
+                row,
+                "this release names a block or a size, but here release means giving all idle "
+                "memory back to the system; write free to free a block, or else empty_cache",
+            )
+
+
+def _take(columns: Columns, places: Places, rows: np.ndarray) -> tuple[Columns, Places]:
+    taken = {name: column[rows] for name, column in columns.items()}
+    return taken, replace(places, of_event=lambda event: places.of_event(int(rows[event])))
+
+
+def _described(name: str, column: np.ndarray) -> np.ndarray | None:
+    """A descriptive column as integers. None if it holds something else, such as labels."""
+    names: Sequence[str] = CODED.get(name, ())
+    if column.dtype.kind in "Mm":
+        return None
+    if column.dtype.kind not in "iu":
+        cells = column.tolist()
+        try:
+            codes = {cell: _code(cell, name, names) for cell in set(cells)}
+        except TypeError:
+            return None
+        if None in codes.values():
+            return None
+        column = np.fromiter(map(codes.__getitem__, cells), np.int64, len(cells))
+    if name in ("time", "address") or not len(column):
+        return column
+    is_valid = column.min() >= OPTIONAL[name] and not (names and column.max() >= len(names))
+    return column if is_valid else None
+
+
+def _code(cell: Any, name: str, names: Sequence[str]) -> int | None:
+    if is_blank(cell):
+        return OPTIONAL[name]
+    if names and isinstance(cell, str):
+        return names.index(cell.strip()) if cell.strip() in names else None
+    return cell_number(cell)
+
+
+def _as_times(column: np.ndarray) -> np.ndarray:
+    """Numbers or ISO dates as floats, and NaN where the time is not known."""
+    if column.dtype.kind in "OU":
+        cells = [None if is_blank(cell) else cell for cell in column.tolist()]
+        try:
+            return np.array(cells, float)
+        except (TypeError, ValueError, OverflowError):
+            return np.array([_seconds(cell) for cell in cells], float)
+    return column.astype(float) if column.dtype.kind in "iufMm" else np.empty(0)
+
+
+def _seconds(cell: object) -> float:
+    try:
+        moment = datetime.fromisoformat(str(cell).strip())
+    except ValueError:
+        return np.nan
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
