@@ -1,7 +1,8 @@
 """The public names of `jitalloc`."""
 
 from jitalloc import kit, memory, pools
-from jitalloc.answers.explain.explanation import Explanation, explain
+from jitalloc.answers.explain.explain import explain
+from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.pictures.report.report import report
 from jitalloc.answers.result import Result
 from jitalloc.answers.search.capacity import min_capacity
@@ -19,7 +20,7 @@ from jitalloc.errors import (
     StateError,
     TraceError,
 )
-from jitalloc.formats import read_trace, stream_trace
+from jitalloc.formats import read_trace, read_traces, stream_trace
 from jitalloc.memory import Arena, Tensor
 from jitalloc.planning import Plan, plan
 from jitalloc.policies.allocator import Allocator
@@ -63,6 +64,7 @@ __all__ = [
     "policy",
     "pools",
     "read_trace",
+    "read_traces",
     "record_torch",
     "register_policy",
     "report",

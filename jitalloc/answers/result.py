@@ -4,7 +4,8 @@ import functools
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from jitalloc.answers.explain.explanation import Explanation, explain_outcome
+from jitalloc.answers.explain.explain import Event, explain_outcome
+from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.memory_stats import memory_stats
 from jitalloc.answers.pictures import plots
 from jitalloc.replay.outcome import Outcome
@@ -31,7 +32,7 @@ class Result(Outcome, Answer):
             "notes": list(self.notes),
         }
 
-    def explain(self, event: int | None = None) -> Explanation:
+    def explain(self, event: Event = None) -> Explanation:
         """Account for every reserved byte of this run at its failure, its peak, or an event."""
         if event is None:
             return self._explanation
@@ -51,22 +52,27 @@ class Result(Outcome, Answer):
         plots.check_axes(ax)
         return plots.plot_timeline(self, ax)
 
-    def plot_segments(self, event: int | None = None, ax: Any = None) -> Any:
+    def plot_segments(self, event: Event = None, ax: Any = None) -> Any:
         """Draw a map of the segments after an event: by default, the one that `explain` picks."""
         plots.check_axes(ax)
-        return plots.plot_segments(self, self.explain(event)._account, ax)
+        return plots.plot_segments(self, self.explain(event), ax)
 
     def sections(self) -> list[Section]:
         failures = f"{self.failure_count:,}"
         if self.failures:
             failures += f", first at event {self.failures[0]}"
+        origin, assumption = self.setup.trace.origin, self._question.assumption
+        peak = "peak" if self._question.evidence.has_history else "final"
         rows = [
-            ("trace", f"{self.setup.trace.origin.source}, {self.events:,} events"),
+            (
+                "trace",
+                ", ".join(filter(None, (origin.source, origin.device, f"{self.events:,} events"))),
+            ),
             ("policy", f"{self.policy}, from a {self.start} start"),
             ("capacity", "no limit" if self.capacity is None else format_size(self.capacity)),
-            ("peak requested", format_size(self.peak_requested)),
-            ("peak allocated", format_size(self.peak_allocated)),
-            ("peak reserved", format_size(self.peak_reserved)),
+            (f"{peak} requested", format_size(self.peak_requested)),
+            (f"{peak} allocated", format_size(self.peak_allocated)),
+            (f"{peak} reserved", format_size(self.peak_reserved)),
             (
                 "fragmentation",
                 f"{self.internal_fragmentation:.1%} internal, "
@@ -79,6 +85,8 @@ class Result(Outcome, Answer):
             ),
             ("failures", failures),
         ]
-        if self.match and str(self.match):
+        if self._question.is_foreign:
+            rows.insert(0, ("assumed", assumption))
+        if self.match and str(self.match) and self._question.evidence.has_history:
             rows.append(("match", str(self.match)))
         return [Table(rows + [("note", note) for note in self.notes])]

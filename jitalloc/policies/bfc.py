@@ -20,12 +20,15 @@ from jitalloc.kit import (
     take,
 )
 from jitalloc.policies.model import Model, Settings
+from jitalloc.policies.platform import Platform, Share
 from jitalloc.policies.settings import flag, real, size
 from jitalloc.units import MAX_SIZE, MiB
 
 UNIT = 256
 POOL = 0
 
+_FRAMEWORKS = ("tensorflow", "jax", "")
+"""What a BFC log may come from."""
 _BACK_OFF = np.float32(0.9)
 
 
@@ -126,9 +129,33 @@ class Bfc(Model):
     def candidates(self) -> dict[str, Iterable[Any]]:
         return {"allow_growth": [True, False], "garbage_collection": [False, True]}
 
-    def line(self, given: Mapping[str, Any]) -> str:
-        growth, collect = given.get("allow_growth", True), given.get("garbage_collection", False)
+    def line_on(self, platform: Platform, given: Mapping[str, Any]) -> str:
+        growth, collect = self.values["allow_growth"], self.values["garbage_collection"]
+        if platform.on_cpu and platform.framework in _FRAMEWORKS:
+            return ""
+        if platform.framework == "jax":
+            return f"XLA_PYTHON_CLIENT_PREALLOCATE={str(not growth).lower()}"
         return (
             f"TF_FORCE_GPU_ALLOW_GROWTH={str(growth).lower()} "
             f"TF_ENABLE_GPU_GARBAGE_COLLECTION={str(collect).lower()}"
         )
+
+    def unavailable(self, platform: Platform) -> dict[str, str]:
+        if platform.on_cpu and platform.framework in _FRAMEWORKS:
+            reason = (
+                "On the CPU, no variable changes BFC's growth or garbage collection; "
+                "TF_CPU_BFC_MEM_LIMIT_IN_MB sets its limit."
+            )
+            return dict.fromkeys(("allow_growth", "garbage_collection"), reason)
+        if platform.framework == "jax":
+            return {"garbage_collection": "JAX has no variable for BFC's garbage collection."}
+        return {}
+
+    def usual_settings(self, platform: Platform, recorded: bool) -> dict[str, Any]:
+        if self.unavailable(platform):
+            return {}
+        return {"garbage_collection": True} | ({} if recorded else {"allow_growth": False})
+
+    def share(self, platform: Platform) -> Share | None:
+        is_jax = platform.framework == "jax" and not platform.on_cpu
+        return Share("XLA", "XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75) if is_jax else None

@@ -12,6 +12,7 @@ from jitalloc.engine.heap import Heap
 from jitalloc.engine.replay import loop_for
 from jitalloc.engine.segments import release_idle
 from jitalloc.policies.pairs import parse_pairs
+from jitalloc.policies.platform import Platform, Share
 from jitalloc.policies.settings import Setting
 
 Settings = Any
@@ -107,6 +108,10 @@ class Model:
     """The setting that holds the device's size. A capacity replaces its recorded value."""
     prefix: ClassVar[str] = ""
     """What upstream puts in front of a setting's name, which is accepted too."""
+    framework: ClassVar[str] = ""
+    """The `Origin.framework` whose traces get this allocator by default."""
+    unportable: ClassVar[Mapping[str, str]] = {}
+    """Settings that some platforms ignore, each with a sentence that says which."""
     statistics: ClassVar[Statistics | None] = None
     _loop: ClassVar[Entry]
 
@@ -163,6 +168,10 @@ class Model:
         """The one pool that serves such a request; None if any of the lane's may."""
         return None
 
+    def pool_name(self, pool: int) -> str:
+        """What users call one of a lane's pools; empty if there is only one."""
+        return ""
+
     def paging(self, heap: Heap, pool: int) -> Paging | None:
         """None unless the pool's segments are expandable."""
         return None
@@ -179,7 +188,34 @@ class Model:
         """What a user pastes to get these settings from the real allocator; empty if unknown."""
         return ""
 
+    def line_on(self, platform: Platform, given: Mapping[str, Any]) -> str:
+        """The same for one platform."""
+        return self.line(given)
+
+    def unavailable(self, platform: Platform) -> dict[str, str]:
+        """The settings that a user cannot change on a platform, each with the reason."""
+        return {}
+
+    def usual_settings(self, platform: Platform, recorded: bool) -> dict[str, Any]:
+        """Where the framework's defaults differ from this model's.
+
+        If the allocator was `recorded`, only those that a recording may fail to show.
+        """
+        return {}
+
+    def share(self, platform: Platform) -> Share | None:
+        """None unless the framework gives its allocator only part of the device by default."""
+        return None
+
     # Reproducing a recording.
+
+    def blind_spot(self) -> str:
+        """A sentence on what a recording made with these settings cannot show; or empty."""
+        return ""
+
+    def lacks_device_size(self) -> bool:
+        """Whether a reproduction needs a value for the `device_size` setting, and has none."""
+        return False
 
     def guesses(self) -> list[dict[str, Any]]:
         """Settings that a recording does not state, in the order in which to try them."""

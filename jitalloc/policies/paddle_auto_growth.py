@@ -151,6 +151,9 @@ class PaddleAutoGrowth(Model):
         size += -size % settings["alignment"]
         return SMALL if size <= settings["small_pool_size"] else LARGE
 
+    def pool_name(self, pool: int) -> str:
+        return ("small", "large")[pool] if self.values["small_pool_size_in_mb"] else ""
+
     def unit(self) -> int:
         return math.gcd(self.values["alignment"], MiB)
 
@@ -166,7 +169,8 @@ class PaddleAutoGrowth(Model):
         }
 
     def line(self, given: Mapping[str, Any]) -> str:
-        flags = {name: value for name, value in given.items() if name not in _CONSTRUCTOR}
+        flags = {name: value for name, value in given.items() if name in self.settings}
+        flags = {name: value for name, value in flags.items() if name not in _CONSTRUCTOR}
         if flags.get("chunk_size", 0) % MiB:
             return ""
         if "chunk_size" in flags:

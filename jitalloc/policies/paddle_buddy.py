@@ -167,9 +167,7 @@ class PaddleBuddy(Model):
         if _on_gpu(given):
             flags = [f"FLAGS_{name}={given[name]}" for name in _GPU_FLAGS if name in given]
             return " ".join(["FLAGS_allocator_strategy=naive_best_fit", *flags])
-        if list(given) == ["max_chunk_size"] and given["max_chunk_size"] % MiB == 0:
-            return f"FLAGS_initial_cpu_memory_in_mb={given['max_chunk_size'] // MiB}"
-        return ""
+        return ""  # FLAGS_initial_cpu_memory_in_mb does nothing in Paddle's wheel
 
     def unit(self) -> int:
         return math.gcd(HEADER, self.values["min_chunk_size"] or 0)

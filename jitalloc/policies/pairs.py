@@ -6,7 +6,10 @@ from typing import Any
 
 from jitalloc.errors import ArgumentError
 
-_VARIABLE = re.compile(r"\s*(?:export\s+|set\s+)?PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF\s*=")
+_VARIABLE = re.compile(
+    r"""\s*(?:(?:export|set|setx)\s+|\$env:)?["']?PYTORCH_(?:[A-Z]{3,4}_)?ALLOC_CONF\s*=""", re.I
+)
+"""The start of a line that sets the variable, in a POSIX shell, cmd or PowerShell."""
 _PAIR = re.compile(r"[\s,]*(\w+)\s*[:=]\s*(\[[^\]]*\]|[^,\s\[\]]+(?: +[a-zA-Z]+(?=\s*(?:,|$)))?)")
 
 
@@ -14,7 +17,7 @@ def parse_pairs(text: str) -> dict[str, str]:
     """Read `key:value,key:value`. `=` may stand for `:`, and a space for the comma."""
     if variable := _VARIABLE.match(text):
         text = text[variable.end() :]
-    pairs, at, text = {}, 0, text.strip().strip("\"'")
+    pairs, at, text = {}, 0, text.strip().removesuffix(";").strip("\"'")
     while match := _PAIR.match(text, at):
         pairs[match[1]], at = match[2], match.end()
     if rest := text[at:].strip(", \t\r\n"):

@@ -11,19 +11,29 @@ from jitalloc.engine.heap import Heap
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies.model import Model, as_record
 from jitalloc.policies.pairs import format_pairs
+from jitalloc.policies.platform import Platform
 from jitalloc.policies.settings import ALIGNMENT
+
+_ANYWHERE = Platform()
 
 
 class Policy:
     """An allocator with its settings. It is immutable; `jitalloc.policy` makes one."""
 
-    def __init__(self, kind: type[Model], given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, kind: type[Model], given: Mapping[str, Any], platform: Platform = _ANYWHERE
+    ) -> None:
         known = {**kind.settings, "align": ALIGNMENT}
         self.given: dict[str, Any] = {}
         """The settings that were named, parsed."""
+        self.ignored: dict[str, Any] = {}
+        """The named settings that change no placement."""
+        self.platform = platform
+        """Where the line to paste must work. It is no part of the policy's identity."""
         for spelling, value in given.items():
             name = spelling.removeprefix(kind.prefix)
             if kind.ignores(name, value):
+                self.ignored[name] = value
                 continue
             if name not in known:
                 raise unknown_name(f"{kind.name} setting", spelling, known)
@@ -45,8 +55,13 @@ class Policy:
     @property
     def line(self) -> str:
         """The line to paste to give the real allocator these settings, or else `str(self)`."""
+        return self.real_line or str(self)
+
+    @property
+    def real_line(self) -> str:
+        """The line to paste; empty if no environment variable gives these settings."""
         upstream = {name: value for name, value in self.changed.items() if name != "align"}
-        return self.model.line(upstream) or str(self)
+        return self.model.line_on(self.platform, upstream | dict(self.platform.other_settings))
 
     @property
     def conf(self) -> str:
@@ -55,7 +70,7 @@ class Policy:
 
     def replace(self, **settings: Any) -> "Policy":
         """The same allocator with some settings changed. None restores a default."""
-        return Policy(type(self.model), self.given | settings)
+        return Policy(type(self.model), self.given | self.ignored | settings, self.platform)
 
     def __str__(self) -> str:
         return f"{self.name} {self.conf}".strip()

@@ -44,7 +44,7 @@ def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Po
             raise unknown_name("policy", name, MODELS)
         model, given = MODELS[name], MODELS[name].parse(text)
     else:
-        model, given = type(name.model), name.given
+        model, given = type(name.model), name.given | name.ignored
     return Policy(model, given | model.parse(str(conf)) | settings)
 
 

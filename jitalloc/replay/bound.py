@@ -1,31 +1,56 @@
-"""The least memory that any allocator could run a trace in."""
+"""The peak of live data: the least memory that any allocator could run a trace in."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from jitalloc.compiled.jit import entry
 from jitalloc.support.progress import progress
-from jitalloc.traces.trace import Events
+from jitalloc.traces.lifetimes import freed_at
+from jitalloc.traces.origin import UNKNOWN
+from jitalloc.traces.trace import Events, Trace
 
 
-def lower_bound(trace: Events) -> int:
-    """The peak of the requested bytes if no allocation fails."""
-    held, level, peak = np.zeros(0, np.int64), 0.0, 0.0
+class Peak(NamedTuple):
+    size: int
+    event: int
+    """The first event after which that much is live; -1 if nothing ever is."""
+
+
+def live_peak(trace: Events) -> Peak:
+    """The most requested bytes, if no allocation fails. A block counts until its free completes."""
+    held, level, peak, first = np.zeros(0, np.int64), 0.0, Peak(0, UNKNOWN), 0
     with progress("adding up", None) as advance:
         for chunk in trace:
             if len(held) < chunk.links.slots:
                 held = np.pad(held, (0, 2 * chunk.links.slots - len(held)))
-            level, peak = _add_up(chunk.links.slot, chunk.size, held, level, peak)
+            level, most, at = _add_up(chunk.links.slot, chunk.size, held, level)
+            if most > peak.size:
+                peak = Peak(int(most), first + at)
+            first += len(chunk)
             advance(len(chunk))
-    return int(peak)
+    return peak
+
+
+def held_peak(trace: Trace) -> Peak:
+    """The same, but a block whose free is delayed counts only until the program lets go of it."""
+    made = np.flatnonzero(trace.size)
+    let_go, freed = trace["free_requested"][made], freed_at(trace)[made]
+    end = np.where(let_go != UNKNOWN, np.maximum(let_go, made + 1), freed)
+    end = np.where(end == UNKNOWN, len(trace), np.minimum(end, len(trace)))
+    levels = np.cumsum(trace.size - np.bincount(end, trace.size[made], len(trace) + 1)[:-1])
+    return Peak(int(levels.max()), int(levels.argmax())) if len(made) else Peak(0, UNKNOWN)
 
 
 @entry
 def _add_up(
-    slots: np.ndarray, sizes: np.ndarray, held: np.ndarray, level: float, peak: float
-) -> tuple[float, float]:
+    slots: np.ndarray, sizes: np.ndarray, held: np.ndarray, level: float
+) -> tuple[float, float, int]:
     """Doubles are exact well past the largest capacity, and cannot overflow beyond it."""
+    most, at = 0.0, 0
     for event in range(len(slots)):
         level += sizes[event] - held[slots[event]]
         held[slots[event]] = sizes[event]
-        peak = max(peak, level)
-    return level, peak
+        if level > most:
+            most, at = level, event
+    return level, most, at

@@ -1,21 +1,30 @@
-"""What a trace's recording knows about the real run, and how to reproduce that run."""
+"""What a trace shows about the real run, and what it cannot show."""
 
 import functools
-from dataclasses import replace
-from typing import Any
+import re
 
 import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.policies.platform import Platform
 from jitalloc.policies.policy import Policy
-from jitalloc.policies.registry import DEFAULT, MODELS
-from jitalloc.replay.bound import lower_bound
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.replay.run import Setup
+from jitalloc.policies.registry import BUILT_IN, DEFAULT, MODELS
+from jitalloc.replay.bound import Peak, held_peak, live_peak
+from jitalloc.replay.muting import Muted
+from jitalloc.replay.outcome import Outcome
+from jitalloc.replay.reproduction import reproduce
+from jitalloc.replay.run import length_of
 from jitalloc.replay.start import Inconsistent
 from jitalloc.traces.origin import UNKNOWN
-from jitalloc.traces.trace import Events
+from jitalloc.traces.trace import Events, Stream
 from jitalloc.units import format_size
+
+NO_HISTORY = (
+    "The file has no history, only a final state, so it shows no peak and not what the job needs."
+)
+NOTHING_RECORDED = "Nothing was recorded: the trace has no events and no segments."
+
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[/\\]")
 
 
 class Evidence:
@@ -32,12 +41,38 @@ class Evidence:
         }
         """Each event that failed in the real run, and the bytes that the device still had."""
 
+    @property
+    def survived(self) -> list[int]:
+        """The recorded failures before the last, after which the program went on."""
+        return list(self.failures)[:-1]
+
+    @property
+    def is_empty(self) -> bool:
+        recording = self.recording
+        return length_of(self.trace) == 0 and not (recording and len(recording.start_segments))
+
+    @property
+    def has_history(self) -> bool:
+        """False for a state with at most one event after it, such as a dump at a failure."""
+        recording, events = self.recording, length_of(self.trace)
+        has_state = self.old_blocks or (recording and len(recording.start_segments))
+        return not has_state or events is None or events > self.old_blocks + 1
+
+    @functools.cached_property
+    def platform(self) -> Platform:
+        origin = self.trace.origin
+        files = {frame.filename for stack in origin.stacks[:100] for frame in stack}
+        windows = any(map(_WINDOWS_PATH.match, files))
+        return Platform(origin.framework, origin.device == "cpu", windows)
+
     @functools.cached_property
     def policy(self) -> Policy:
-        """The allocator that made the trace, with its settings, or else the default one."""
+        """The recorded allocator with its settings; else the framework's; else the default one."""
         if self.recording and self.recording.allocator in MODELS:
             return Policy(MODELS[self.recording.allocator], self.recording.settings)
-        return Policy(MODELS[DEFAULT], {})
+        framework = self.trace.origin.framework
+        usual = (model for model in BUILT_IN if framework and model.framework == framework)
+        return Policy(next(usual, MODELS[DEFAULT]), {})
 
     @functools.cached_property
     def capacity(self) -> int | None:
@@ -47,9 +82,52 @@ class Evidence:
         return self.recording.capacity or self.policy.model.limit(None)
 
     @functools.cached_property
+    def demand(self) -> Events:
+        """The events that must be served: all but the failed requests that the program survived."""
+        if not (survived := self.survived):
+            return self.trace
+        return Muted(self.trace, lambda _, events: np.isin(events, survived))
+
+    @functools.cached_property
+    def live_peak(self) -> Peak:
+        """The peak of live data in `demand`, with what waits on delayed frees."""
+        return live_peak(self.demand)
+
+    @property
     def lower_bound(self) -> int:
-        """The peak of live data: the requested bytes, if no allocation fails."""
-        return lower_bound(self.trace)
+        """No allocator can run the trace in less."""
+        return self.live_peak.size
+
+    @functools.cached_property
+    def held_peak(self) -> Peak:
+        """The peak of what the program itself holds, without what waits on delayed frees."""
+        demand = self.demand
+        if not any("free_requested" in chunk.columns for chunk in demand):
+            return self.live_peak
+        return held_peak(demand.load() if isinstance(demand, Stream) else demand)
+
+    @functools.cached_property
+    def room_at_refusal(self) -> int | None:
+        """The device's free bytes at the last failure, if they were enough for the request.
+
+        The limit was then not the device's, nor one that the recorded settings state.
+        """
+        if not self.failures or self.policy.model.lacks_device_size():
+            return None
+        event, free = list(self.failures.items())[-1]
+        first = 0
+        for chunk in self.trace:
+            if event < first + len(chunk):
+                enough = self.policy.model.most_asked_for(int(chunk.size[event - first]))
+                return free if free is not None and free >= enough else None
+            first += len(chunk)
+        return None
+
+    @property
+    def refused_below(self) -> int | None:
+        """The allocator's own limit, if the system refused it at less than that."""
+        own, had = self.policy.model.limit(None), self.recording and self.recording.capacity
+        return own if self.failures and own and had and had < own else None
 
     @functools.cached_property
     def fatal_failure(self) -> int | None:
@@ -63,16 +141,14 @@ class Evidence:
         return last if last in self.failures else None
 
     @functools.cached_property
-    def inferred(self) -> dict[str, Any]:
-        """The settings with which the recording is reproduced exactly; empty if it is not."""
+    def reproduction(self) -> Outcome | None:
+        """The replay that follows the recording best; None if none can start as recorded."""
         if self.obstacle(self.policy, None):
-            return {}
+            return None
         try:
-            outcome = self.reproduce(self.policy, None)
+            return reproduce(self.trace, self.policy, None)
         except Inconsistent:
-            return {}
-        exact = outcome.match and outcome.match.first_difference is None
-        return outcome.policy.changed if exact else {}
+            return None
 
     def is_of(self, policy: Policy) -> bool:
         """Whether this is the allocator that made the trace, whatever its settings."""
@@ -99,25 +175,3 @@ class Evidence:
             held = format_size(reserved)
             return f"it starts with {held} reserved, which is more than the capacity"
         return ""
-
-    def reproduce(self, policy: Policy, capacity: int | None, record: bool = False) -> Outcome:
-        """Try each guess at what the file leaves out, and keep the replay that follows it best.
-
-        There must be no `obstacle`. Raises `Inconsistent` if the recorded start is impossible.
-        """
-        assert self.recording is not None
-        guesses = [policy.replace(**guess) for guess in policy.model.guesses()]
-        setups = [Setup(self.trace, guess, capacity, recorded=True) for guess in guesses]
-        if len(self.recording.start_segments) > 1:
-            by_age = [setup for setup in setups if not setup.policy.model.ties_by_address()]
-            setups += [replace(setup, oldest_first=False) for setup in by_age]
-        best, most = None, -1
-        for setup in setups:
-            outcome = replay(setup, self.recording, record)
-            assert outcome.match is not None
-            if outcome.match.first_difference is None:
-                return outcome
-            if outcome.match.matched > most:
-                best, most = outcome, outcome.match.matched
-        assert best is not None
-        return best

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jitalloc.engine.heap import NONE, Heap
+from jitalloc.engine.heap import NO_LIMIT, NONE, Heap
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.model import Model
 from jitalloc.replay.run import Run, Setup, Slice
@@ -25,6 +25,7 @@ class Moment:
     | `event`, `id`, `stack` | Those of its allocation |
     | `pending` | The program has let go of it, and its free is delayed |
     | `releasable` | The bytes of it that a release would give back |
+    | `untouched` | The bytes of a free block that no allocation has ever used |
     | `segment_held` | What its segment has reserved |
     | `beyond` | On a segment's last block: what the segment holds beyond its blocks |
     """
@@ -39,24 +40,30 @@ class Moment:
     lane: int = 0
     pool: int | None = None
     """The one pool that could serve the request; None if any of its lane's could."""
+    stack: int = 0
+    """That of the event."""
 
 
 def moment_after(setup: Setup, event: int) -> Moment:
     """Replay up to and including an event. Memory follows the live blocks."""
-    run, last = Run(setup), None
+    run, last, reach = Run(setup), None, _Reach()
     by_slot = {name: np.zeros(0, np.int64) for name in ("event", *_COPIED)}
-    for last in run.slices(until=event + 1):
+    for last in run.slices(record=True, until=event + 1):
         if missing := run.heap.slot_rows - len(by_slot["event"]):
             by_slot = {name: np.pad(column, (0, missing)) for name, column in by_slot.items()}
         _note_allocations(by_slot, last)
+        reach.add(last, run.heap)
 
     heap, model = run.heap, setup.policy.model
     rows = heap.live_rows()
     blocks = heap.block_table(rows) | _placing(heap, rows) | _allocations(heap, rows, by_slot)
     blocks["releasable"] = _releasable(heap, rows, blocks, model)
+    recording = setup.trace.origin.recording
+    old_segments = len(recording.start_segments) if recording and setup.recorded else 0
+    blocks["untouched"] = np.where(blocks["segment"] < old_segments, 0, reach.untouched(blocks))
     # A block let go just after this event was still held during it. The first events only spell
     # out a state, though, and a block that is pending in that state is let go after the last.
-    recording, let_go = setup.trace.origin.recording, blocks.pop("free_requested")
+    let_go = blocks.pop("free_requested")
     now = max(event, len(recording.start_blocks) if recording else 0)
     blocks["pending"] = (let_go != UNKNOWN) & (let_go <= now)
     if last is None:
@@ -67,7 +74,35 @@ def moment_after(setup: Setup, event: int) -> Moment:
     request = int(chunk.size[at])
     failed = request > 0 and event not in blocks["event"]
     pool = model.pool_for(heap, lane, request) if failed else None
-    return Moment(event, blocks, heap.reserved, request, failed, lane, pool)
+    return Moment(
+        event, blocks, heap.reserved, request, failed, lane, pool, int(chunk["stack"][at])
+    )
+
+
+class _Reach:
+    """For each segment that is held, the range of offsets that allocations have covered."""
+
+    def __init__(self) -> None:
+        self._segments = self._low = self._high = np.zeros(0, np.int64)
+
+    def add(self, piece: Slice, heap: Heap) -> None:
+        held = np.sort(heap.segment_number[heap.segment_first != NONE])
+        start = piece.record["offset"] - heap.header
+        segments = np.concatenate([self._segments, piece.record["segment"]])
+        kept = np.isin(segments, held)
+        rows = np.searchsorted(held, segments[kept])
+        low, high = np.full(len(held), NO_LIMIT), np.zeros(len(held), np.int64)
+        np.minimum.at(low, rows, np.concatenate([self._low, start])[kept])
+        np.maximum.at(high, rows, np.concatenate([self._high, start + piece.record["block"]])[kept])
+        self._segments, self._low, self._high = held, low, high
+
+    def untouched(self, blocks: dict[str, np.ndarray]) -> np.ndarray:
+        if not len(self._segments):
+            return np.zeros_like(blocks["size"])
+        rows = np.searchsorted(self._segments, blocks["segment"])
+        start, end = blocks["offset"], blocks["offset"] + blocks["size"]
+        touched = np.minimum(end, self._high[rows]) - np.maximum(start, self._low[rows])
+        return np.where(blocks["state"] == "free", blocks["size"] - np.maximum(touched, 0), 0)
 
 
 def _note_allocations(by_slot: dict[str, np.ndarray], piece: Slice) -> None:

@@ -8,12 +8,14 @@ from jitalloc.formats import TraceLike, as_events
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.policies.registry import policy as as_policy
-from jitalloc.replay.evidence import Evidence
+from jitalloc.replay.evidence import NO_HISTORY, NOTHING_RECORDED, Evidence
 from jitalloc.replay.outcome import Outcome, replay
+from jitalloc.replay.reproduction import is_exact, reproduce
 from jitalloc.replay.run import Setup
 from jitalloc.replay.start import Inconsistent
+from jitalloc.support.cards import capacity_note, parse_capacity
 from jitalloc.traces.trace import Events, Stream
-from jitalloc.units import Size, format_size, parse_size
+from jitalloc.units import Size, format_size
 
 STARTS = ("auto", "recorded", "fresh")
 
@@ -32,6 +34,10 @@ class Question:
     """The policy as the caller gave it, without what the recording adds."""
     capacity: int | None
     start: str
+    defaulted: bool = False
+    """Whether the caller named no policy."""
+    capacity_note: str = ""
+    """What the capacity stands for, if it was given as a card's name."""
 
     @property
     def trace(self) -> Events:
@@ -39,7 +45,9 @@ class Question:
 
     def about(self, policy: PolicyLike, capacity: Size | None = None) -> "Question":
         """The same trace and start under another policy and capacity."""
-        return replace(self, named=as_policy(policy), capacity=as_capacity(capacity))
+        named = as_policy(policy)
+        defaulted = self.defaulted and named.name == self.named.name
+        return Question(self.evidence, named, as_capacity(capacity), self.start, defaulted)
 
     def repeatable(self, purpose: str) -> "Question":
         """Itself. Raises `ArgumentError` if the trace can be read only once."""
@@ -55,32 +63,86 @@ class Question:
         A recorded size of the device is left out if a capacity is given, or if the answer will
         try `resized` devices.
         """
-        named, model = self.named, self.named.model
-        if not self.evidence.is_of(named) or not set(named.given) <= set(model.unrecorded):
-            return named
-        recorded = dict(self.evidence.policy.given)
-        if resized or self.capacity is not None:
-            recorded.pop(model.device_size, None)
-        return Policy(type(model), recorded | named.given)
+        named, model, recorded = self.named, self.named.model, self.evidence.policy
+        settings, others = {}, named.ignored
+        if self.evidence.is_of(named) and self.is_bare:
+            settings, others = dict(recorded.given), recorded.ignored | others
+            if resized or self.capacity is not None:
+                settings.pop(model.device_size, None)
+        platform = self.evidence.platform._replace(other_settings=tuple(others.items()))
+        return Policy(type(model), settings | named.given | others, platform)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the policy was named without settings, apart from those of the device."""
+        return set(self.named.given) <= set(self.named.model.unrecorded)
 
     def what_if(self, resized: bool = False) -> Policy:
-        """The policy for a fresh start, with a rule for ties that the recording has shown."""
-        policy = self.policy(resized)
-        for guess in policy.model.guesses()[1:] if self.evidence.is_of(policy) else ():
-            guessed = policy.replace(**guess)
-            # Fresh segments get rising addresses, so ties by address would change nothing.
-            if guessed.model.ties_by_address():
-                continue
-            if guess.items() <= self.evidence.inferred.items():
-                return guessed
-        return policy
+        """The policy for a fresh start, with what a reproduction has shown of the real one."""
+        policy, size = self.policy(resized), self.named.model.device_size
+        # Fresh segments get rising addresses, so ties by address would change nothing.
+        ties = [
+            guess
+            for guess in policy.model.guesses()[1:]
+            if not policy.replace(**guess).model.ties_by_address()
+        ]
+        lacks_size = policy.model.lacks_device_size() and not resized and self.capacity is None
+        if not self.evidence.is_of(policy) or not (ties or lacks_size):
+            return policy
+        shown = self.evidence.reproduction
+        if shown is None or not is_exact(shown):
+            return policy
+        found = next((tie for tie in ties if tie.items() <= shown.policy.changed.items()), {})
+        return policy.replace(
+            **found, **({size: shown.policy.settings[size]} if lacks_size else {})
+        )
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the program used another allocator, or this one is only a default."""
+        evidence, framework = self.evidence, self.trace.origin.framework
+        if evidence.recording or framework:
+            own = evidence.is_of(self.named) or self.named.name == evidence.policy.name
+            return not own or (not evidence.recording and self.named.model.framework != framework)
+        return self.defaulted
+
+    @property
+    def assumption(self) -> str:
+        """A sentence that says whose allocator this is, unless the trace or the caller shows it."""
+        evidence, origin, name = self.evidence, self.trace.origin, self.named.name
+        if evidence.recording and self.is_foreign:
+            return (
+                f"The program used {evidence.recording.allocator}; this is a what-if with {name}."
+            )
+        if origin.framework and self.is_foreign:
+            return f"The program used {origin.framework}; this assumes {name} in its place."
+        if self.is_foreign:
+            return f"The trace names no allocator, so {name} is assumed."
+        if origin.framework and not evidence.recording:
+            return f"The trace records no allocator, so {name} is assumed."
+        return ""
+
+    def notes(self) -> list[str]:
+        """What limits any answer to this question."""
+        evidence = self.evidence
+        notes = [
+            NOTHING_RECORDED if evidence.recording and evidence.is_empty else "",
+            "" if evidence.has_history else NO_HISTORY,
+            evidence.policy.model.blind_spot() if evidence.recording else "",
+            self.capacity_note,
+        ]
+        return [note for note in notes if note]
 
     def outcome(self, record: bool = False) -> Outcome:
         """Replay it: as a reproduction if `start` and the recording allow that, or else fresh."""
+        outcome = self._replayed(record)
+        return replace(outcome, notes=(*self.notes(), *outcome.notes))
+
+    def _replayed(self, record: bool) -> Outcome:
         evidence, policy, obstacle = self.evidence, self.policy(), ""
         if self.start != "fresh" and not (obstacle := evidence.obstacle(policy, self.capacity)):
             try:
-                return evidence.reproduce(policy, self.capacity, record)
+                return reproduce(self.trace, policy, self.capacity, record)
             except Inconsistent as error:
                 obstacle = str(error)
         if self.start == "recorded":
@@ -93,7 +155,9 @@ class Question:
     def failing_outcome(self) -> Outcome:
         """`outcome`; but if that misses a recorded failure, one in the memory that the job had."""
         outcome, evidence = self.outcome(), self.evidence
-        if outcome.failure_count or not evidence.failures:
+        if outcome.failure_count > len(set(outcome.failures) & set(evidence.survived)):
+            return outcome
+        if not evidence.failures:
             return outcome
         assert evidence.recording is not None
         if outcome.setup.recorded:
@@ -111,6 +175,9 @@ class Question:
         if not match and evidence.is_of(outcome.policy) and evidence.policy.changed:
             yield f"These settings replace the recorded ones: {evidence.policy}."
         had = evidence.capacity if evidence.failures else None
+        if evidence.room_at_refusal and not outcome.failure_count:
+            yield "The recorded job failed at a limit that the file does not state; this has none."
+            return
         if had is None or outcome.failure_count:
             return
         if outcome.capacity is None and outcome.peak_reserved > had:
@@ -129,9 +196,10 @@ def ask(
     if start not in STARTS:
         raise unknown_name("start", start, STARTS)
     evidence = Evidence(as_events(trace))
-    named = as_policy(evidence.policy.name if policy is None else policy)
-    return Question(evidence, named, as_capacity(capacity), start)
+    named = Policy(type(evidence.policy.model), {}) if policy is None else as_policy(policy)
+    size, note = as_capacity(capacity), "" if capacity is None else capacity_note(capacity)
+    return Question(evidence, named, size, start, policy is None, note)
 
 
 def as_capacity(capacity: Size | None) -> int | None:
-    return None if capacity is None else parse_size(capacity, "capacity")
+    return None if capacity is None else parse_capacity(capacity)

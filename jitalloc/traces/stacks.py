@@ -1,27 +1,69 @@
 """Names the place in a program that a stack points to."""
 
+import functools
 import re
+import sys
 
-from jitalloc.traces.origin import Stack
+from jitalloc.traces.origin import Frame, Stack
 
-_LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python[\d.]*[/\\]|[/\\]Lib[/\\]|^<frozen")
+_INSTALLED = re.compile(
+    r".*(?:(?:site|dist)-packages|[/\\]lib[/\\]python[\d.]*|[/\\]Lib)[/\\]|(?=<frozen)"
+)
+"""The folder of installed packages or of Python's own, at the start of a path."""
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "torchaudio", "torch_geometric", "functorch", "triton", "numpy"),
+    *("transformers", "diffusers", "accelerate", "peft", "trl", "timm", "einops", "deepspeed"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "flash_attn", "xformers", "vllm"),
+    *("bitsandbytes", "paddle", "jitalloc", "IPython", "ipykernel", "tqdm", "pluggy", "_pytest"),
+}
+"""A profile's paths are relative to `sys.path`, so only its first name marks a library."""
 _PYTHON = re.compile(r"\.(py|ipynb)$|^<(ipython|stdin|string)")
 _EVALUATE = "autograd::engine::evaluate_function: "
 
 
+@functools.lru_cache(maxsize=4096)
+def _library_path(filename: str) -> str | None:
+    """A library's file, without the folder that it is installed in; None for the user's own."""
+    if installed := _INSTALLED.match(filename):
+        return filename[installed.end() :]
+    first = re.split(r"[/\\]", filename, maxsplit=1)[0].removesuffix(".py")
+    return filename if first in _LIBRARIES else None
+
+
+def python_frames(stack: Stack) -> list[Frame]:
+    return [frame for frame in stack if _PYTHON.search(frame.filename)]
+
+
+def is_own(frame: Frame) -> bool:
+    """Whether a Python frame is of the user's own code, and not of a library."""
+    return _library_path(frame.filename) is None
+
+
+def frame_text(frame: Frame, short: bool = False) -> str:
+    """Such as `train.py:12 in step`. A `short` one leaves out where a library is installed."""
+    file = (short and _library_path(frame.filename)) or frame.filename
+    place = f"{file}:{frame.line}" if frame.line else file.strip("?")
+    return f"{place} in {frame.name}" if place and frame.name else place or frame.name
+
+
 def source_line(stack: Stack) -> str:
     """The innermost line of the user's own code; failing that, the best that the stack has."""
-    python = [frame for frame in stack if _PYTHON.search(frame.filename)]
-    own = [frame for frame in python if not _LIBRARY.search(frame.filename)]
+    python = python_frames(stack)
     if stack and not any(frame.filename or "(" in frame.name for frame in stack):
         return _operator([frame.name for frame in stack])
     if not python and any("::" in frame.name for frame in stack):
         backward = any("autograd::Engine" in frame.name for frame in stack)
         return "(the backward pass, in C++)" if backward else "(C++ code)"
-    for frame in (own or python or stack)[:1]:
-        place = f"{frame.filename}:{frame.line}" if frame.line else frame.filename.strip("?")
-        return f"{place} in {frame.name}" if place and frame.name else place or frame.name
-    return ""
+    frames = [frame for frame in python if is_own(frame)] or python or stack
+    return frame_text(frames[0]) if frames else ""
+
+
+def blame(stack: Stack) -> str:
+    """`source_line`, and the innermost library line that it led to, if there is one."""
+    python = python_frames(stack)
+    if python and not is_own(python[0]) and any(map(is_own, python)):
+        return f"{source_line(stack)}, via {frame_text(python[0], short=True)}"
+    return source_line(stack)
 
 
 def _operator(names: list[str]) -> str:

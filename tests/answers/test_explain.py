@@ -50,9 +50,10 @@ def test_pins_and_holders_name_the_users_own_lines():
     stacks = [[], [("??", 0, "at::empty"), library, ("train.py", 12, "step")], [("<b>.py", 3, "f")]]
     trace = trace_of("a=600 -a b=16 c=20 d=600", MiB, stack=[0, 0, 2, 1, 0], stacks=stacks)
     explanation = ja.explain(trace, "torch-caching", 1000 * MiB)
-    assert [pin.source for pin in explanation.pins] == ["train.py:12 in step"]
+    both = "train.py:12 in step, via torch/nn/linear.py:9 in forward"
+    assert [pin.source for pin in explanation.pins] == [both]
     assert explanation.holders == [
-        (20 * MiB, 1, "train.py:12 in step"),
+        (20 * MiB, 1, both),
         (16 * MiB, 1, "<b>.py:3 in f"),
     ]
     assert "<b>" not in explanation._repr_html_()
@@ -69,6 +70,7 @@ def test_text_from_a_trace_cannot_drive_the_terminal():
         ([], ""),
         ([("C:\\Py\\Lib\\site-packages\\a.py", 1, "f"), ("D:\\me.py", 2, "g")], "D:\\me.py:2 in g"),
         ([("/x/dist-packages/a.py", 1, "f")], "/x/dist-packages/a.py:1 in f"),
+        ([("torch/nn/a.py", 1, "f"), ("contextlib.py", 2, "g"), ("me.py", 3, "h")], "me.py:3 in h"),
         ([("??", 0, "torch::autograd::Engine::thread_main")], "(the backward pass, in C++)"),
         ([("", 0, "aten::empty"), ("", 0, "aten::mm"), ("", 0, "step")], "aten::mm in step"),
     ],

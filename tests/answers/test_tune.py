@@ -3,6 +3,7 @@ import json
 import pytest
 
 import jitalloc as ja
+from tests.answers.snapshots import falling, snapshot_of
 from tests.events import MiB, trace_of
 
 TRACE = ja.workloads.training(4000, layers=3, hidden=512).load()
@@ -13,7 +14,8 @@ TRACE = ja.workloads.training(4000, layers=3, hidden=512).load()
 )
 def test_candidates_are_ranked_and_each_runs_in_its_capacity_at_its_cost(name):
     tuning = ja.tune(TRACE, name)
-    assert [c.capacity for c in tuning] == sorted(c.capacity for c in tuning)
+    assert [c.capacity for c in tuning[1:]] == sorted(c.capacity for c in tuning[1:])
+    assert tuning[0].capacity <= 1.021 * tuning[1].capacity
     assert tuning.lower_bound == ja.simulate(TRACE).peak_requested <= tuning[0].capacity
     for candidate in (tuning[0], tuning.baseline):
         assert candidate.capacity == ja.min_capacity(TRACE, candidate.policy)
@@ -57,7 +59,9 @@ def test_a_candidate_fits_only_if_it_ran_in_that_very_capacity():
 def test_a_fraction_that_is_too_low_is_blamed_and_lifted():
     trace, policy = trace_of("a=400 b=200", MiB), "torch-caching per_process_memory_fraction:0.5"
     assert ja.explain(trace, policy, 1000 * MiB).cause == "setting"
-    best = ja.tune(trace, policy, 1000 * MiB)[0]
+    tuning = ja.tune(trace, policy, 1000 * MiB)
+    best = tuning[0]
+    assert "comes from lifting the memory fraction" in tuning.advice
     assert (best.fits, best.policy.settings["per_process_memory_fraction"]) == (True, None)
 
 
@@ -69,3 +73,54 @@ def test_delayed_frees_are_not_passed_off_as_live_data():
 def test_settings_must_be_a_dict():
     with pytest.raises(ja.ArgumentError, match="dict of the values"):
         ja.tune(TRACE, "bfc", settings=["allow_growth"])
+
+
+def test_a_gain_under_two_percent_is_no_reason_to_change():
+    trace = trace_of("big=4000 a=50 -a b=16 c=50", MiB)
+    tuning = ja.tune(trace, "torch-caching")
+    assert min(candidate.capacity for candidate in tuning) < tuning.baseline.capacity
+    assert (tuning[0], tuning.line) == (tuning.baseline, "")
+
+
+def test_one_job_at_four_lengths_gets_one_line():
+    jobs = [ja.workloads.training(n, layers=3, hidden=512).load() for n in (4000, 5000, 6000, 8000)]
+    assert len({ja.tune(job, "torch-caching").line for job in jobs}) == 1
+
+
+def test_settings_that_behave_alike_share_a_row():
+    tuning = ja.tune(trace_of("a=600 -a b=16 c=600", MiB), "torch-caching")
+    rows = [line.split()[:6] for line in str(tuning).splitlines() if line[:9].endswith("iB ")]
+    assert len(rows) == len(set(map(tuple, rows))) > 2
+
+
+def test_each_objective_is_served():
+    growing = trace_of(" ".join(f"a={size} -a" for size in range(100, 801, 100)), MiB)
+    assert ja.tune(growing, "torch-caching").line == ""
+    assert "reserve 800 MiB instead of 3.52 GiB" in " ".join(
+        str(ja.tune(growing, "torch-caching")).split()
+    )
+    assert ja.tune(growing, "torch-caching", objective="reserved")[0].peak_reserved == 800 * MiB
+    calm = ja.tune(growing, "torch-caching", 900 * MiB, objective="retries")
+    assert calm[0].retries == 0 < calm.baseline.retries
+    with pytest.raises(ja.ArgumentError, match="needs a capacity"):
+        ja.tune(growing, "torch-caching", objective="retries")
+
+
+def test_fixed_settings_are_held():
+    for fixed, value in ((["expandable_segments"], False), ({"expandable_segments": True}, True)):
+        tuning = ja.tune(TRACE, "torch-caching", fixed=fixed)
+        assert {candidate.policy.settings["expandable_segments"] for candidate in tuning} == {value}
+    with pytest.raises(ja.ArgumentError, match="did you mean 'expandable_segments'"):
+        ja.tune(TRACE, "torch-caching", fixed="expandable")
+
+
+def test_bfc_starts_from_tensorflows_real_defaults():
+    settings = ja.tune(TRACE, "bfc").baseline.policy.settings
+    assert (settings["allow_growth"], settings["garbage_collection"]) == (False, True)
+
+
+def test_a_recording_that_does_not_reproduce_is_warned_of():
+    snapshot = snapshot_of(
+        trace_of("a=600 -a b=16 c=30", MiB), "torch-caching max_split_size_mb:64", falling
+    )
+    assert "did not reproduce" in " ".join(ja.tune(snapshot).notes)

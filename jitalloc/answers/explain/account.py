@@ -5,37 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitalloc.answers.explain.parts import OLDER, Pin, PoolFree, Source
+from jitalloc.policies.model import Model
 from jitalloc.replay.moment import Moment
 from jitalloc.traces.origin import Stack
-from jitalloc.traces.stacks import source_line
-
-PARTS = {
-    "live": "live data",
-    "rounding": "rounding and headers",
-    "stranded": "free, but stranded between live blocks",
-    "delayed": "waiting on a delayed free",
-    "other_pool": "cached in another pool or stream",
-    "idle": "idle, and could be given back",
-}
-_SHOWN = 10
-
-
-class Pin(NamedTuple):
-    """A live block, and the free bytes beside it that it keeps from going back to the system."""
-
-    pinned: int
-    size: int
-    id: int
-    event: int
-    source: str
-
-
-class Source(NamedTuple):
-    """A source line, and the live data that was allocated there."""
-
-    requested: int
-    blocks: int
-    source: str
+from jitalloc.traces.stacks import blame
 
 
 class Account:
@@ -56,6 +30,8 @@ class Account:
             self.usable &= blocks["pool"] == moment.pool
 
         kept = size * self.free - blocks["releasable"]
+        self.never_used = np.minimum(blocks["untouched"], kept)
+        """For each block, the part of `stranded` or `other_pool` that no allocation has used."""
         self.bytes = {
             "live": blocks["requested"] * held,
             "rounding": (size - blocks["requested"]) * held + blocks["beyond"],
@@ -75,43 +51,66 @@ class Account:
         """The bytes in each part. They add up to the reserved bytes."""
         return {name: int(sizes.sum()) for name, sizes in self.bytes.items()}
 
-    def free_by_stream(self) -> dict[int, int]:
-        """The free bytes that each stream's pools hold, largest first."""
-        blocks, totals = self.moment.blocks, Counter[int]()
-        streams = blocks["stream"][self.free]
-        for stream, size in zip(streams.tolist(), blocks["size"][self.free].tolist(), strict=True):
-            totals[stream] += size
-        return dict(totals.most_common())
+    def free_by_pool(self, model: Model) -> list[PoolFree]:
+        """The free bytes of each pool that has any, largest first."""
+        free = {name: column[self.free] for name, column in self.moment.blocks.items()}
+        pools, first, which = np.unique(free["pool"], return_index=True, return_inverse=True)
+        total, largest = np.zeros((2, len(pools)), np.int64)
+        np.add.at(total, which, free["size"])
+        np.maximum.at(largest, which, free["size"])
+        columns = (total, largest, free["stream"][first], free["private_pool"][first], pools)
+        rows = np.column_stack(columns)[np.argsort(-total, kind="stable")].tolist()
+        return [PoolFree(*row[:-1], model.pool_name(row[-1])) for row in rows]  # type: ignore[call-arg]
 
-    def pins(self, stacks: tuple[Stack, ...]) -> list[Pin]:
-        """The live blocks that pin the most. Two neighbours share a free block equally."""
-        blocks, kept = self.moment.blocks, self.bytes["stranded"] + self.bytes["other_pool"]
+    def pinned(self) -> np.ndarray:
+        """For each live block, the free bytes beside it that were once in use.
+
+        Two neighbours share a free block equally.
+        """
+        blocks = self.moment.blocks
+        kept = self.bytes["stranded"] + self.bytes["other_pool"] - self.never_used
         adjacent = blocks["segment"][1:] == blocks["segment"][:-1]
         on_left = np.concatenate([[False], adjacent & self._used[:-1]])[: len(kept)]
         on_right = np.concatenate([adjacent & self._used[1:], [False]])[: len(kept)]
         to_left = kept * on_left // (1 + on_right)
-        pinned = np.roll(to_left, -1) + np.roll((kept - to_left) * on_right, 1)
-        top = np.argsort(-pinned, kind="stable")[:_SHOWN]
-        columns = [pinned, *(blocks[name] for name in ("size", "id", "event", "stack"))]
-        return [
-            Pin(free, size, id, event, source_line(stacks[stack]))
-            for free, size, id, event, stack in np.column_stack([c[top] for c in columns]).tolist()
-            if free
-        ]
+        return np.roll(to_left, -1) + np.roll((kept - to_left) * on_right, 1)
 
-    def holders(self, stacks: tuple[Stack, ...]) -> list[Source]:
-        """Live data by source line, largest first; empty if the trace has no stacks."""
-        live = self.bytes["live"] > 0
-        numbers, which = np.unique(self.moment.blocks["stack"][live], return_inverse=True)
-        totals = np.zeros(len(numbers), np.int64)
+    def pins(self, names: "Names", most: int | None) -> tuple[list[Pin], int]:
+        """The live blocks that pin the most, and how many pin anything."""
+        pinned, blocks = self.pinned(), self.moment.blocks
+        count = int(np.count_nonzero(pinned))
+        top = np.argsort(-pinned, kind="stable")[:count][:most]
+        columns = [pinned, *(blocks[name] for name in ("size", "id", "event", "stack"))]
+        rows = np.column_stack([column[top] for column in columns]).tolist()
+        return [
+            Pin(free, size, id, event, names.of_block(stack, event))
+            for free, size, id, event, stack in rows
+        ], count
+
+    def holders(self, names: "Names") -> list[Source]:
+        """Live data by source line, largest first; empty if no block has a name."""
+        live, blocks = self.bytes["live"] > 0, self.moment.blocks
+        is_old = blocks["event"][live] < names.old_blocks
+        keys, which = np.unique(2 * blocks["stack"][live] + is_old, return_inverse=True)
+        totals = np.zeros(len(keys), np.int64)
         np.add.at(totals, which, self.bytes["live"][live])
         sizes, counts = Counter[str](), Counter[str]()
-        for number, total, count in zip(
-            numbers, totals.tolist(), np.bincount(which).tolist(), strict=True
-        ):
-            source = source_line(stacks[number])
+        for key, total, count in np.column_stack([keys, totals, np.bincount(which)]).tolist():
+            stack, old = divmod(key, 2)
+            source = blame(names.stacks[stack]) or (OLDER if old else "")
             sizes[source] += total
             counts[source] += count
-        if not any(sizes):
+        if len(sizes) < 2 and set(sizes) <= {"", OLDER}:
             return []
-        return [Source(size, counts[source], source) for source, size in sizes.most_common(_SHOWN)]
+        return [Source(size, counts[source], source) for source, size in sizes.most_common()]
+
+
+class Names(NamedTuple):
+    """Says where blocks come from."""
+
+    stacks: tuple[Stack, ...]
+    old_blocks: int
+
+    def of_block(self, stack: int, event: int) -> str:
+        line = blame(self.stacks[stack])
+        return f"{line} {OLDER}".strip() if event < self.old_blocks else line

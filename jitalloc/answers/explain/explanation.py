@@ -1,152 +1,147 @@
-"""Why a job ran out of memory, or where its memory went at the peak."""
+"""What `explain` found, as plain data, and how it prints. This module needs no Numba."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jitalloc.answers.explain.account import PARTS, Account, Pin, Source
-from jitalloc.answers.explain.verdict import LIVE_DATA, Judge, Room
-from jitalloc.formats import TraceLike
-from jitalloc.policies.registry import PolicyLike
-from jitalloc.replay.moment import fullest_event, moment_after
-from jitalloc.replay.outcome import Outcome
-from jitalloc.replay.question import Question, ask
-from jitalloc.support.arguments import whole_number
 from jitalloc.support.text import Answer, Section, Table
-from jitalloc.units import Size, format_size
+from jitalloc.traces.origin import Stack
+from jitalloc.traces.stacks import frame_text, is_own, python_frames
+from jitalloc.units import format_size
 
-_PRINTED = 5
+if TYPE_CHECKING:
+    from jitalloc.answers.explain.account import Account
+
+from jitalloc.answers.explain.parts import PARTS, Pin, PoolFree, Source
+
+LIVE_DATA, LEAK, FRAGMENTATION = "live data", "leak", "fragmentation"
+STREAMS, PRIVATE_POOLS = "streams", "private pools"
+OUTSIDE, SETTING, IDLE, UNKNOWN_CAUSE = "outside", "setting", "idle", "unknown"
+
+PRINTED_ROWS, KEPT_ROWS = 5, 10
+_PRINTED_FRAMES = 8
 
 
-@dataclass(frozen=True, repr=False)
+class Verdict(NamedTuple):
+    cause: str
+    headline: str
+    """A short sentence."""
+    reasons: str
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Explanation(Answer):
-    """An account of every reserved byte after one event. Sizes are bytes."""
+    """An account of every reserved byte after one event, and a verdict. Sizes are bytes."""
 
     cause: str
-    """`"live data"`, `"fragmentation"`, `"streams"`, `"outside"`, `"setting"` or `"idle"`."""
-    verdict: str
-    event: int | None
-    """None for a trace with no events."""
-    failed: bool
-    request: int
-    reserved: int
-    parts: dict[str, int]
+    headline: str
+    reasons: str
+    source: str
+    device: str = ""
+    policy: str = ""
+    assumption: str = ""
+    """Says whose allocator this is, unless the trace or the call shows that."""
+    moment: str = ""
+    """Which state is explained, in words."""
+    event: int | None = None
+    """None if the trace has no events."""
+    failed: bool = False
+    request: int = 0
+    stack: Stack = ()
+    """Of the request that failed."""
+    reserved: int = 0
+    parts: dict[str, int] = field(default_factory=dict)
     """`live`, `rounding`, `stranded`, `delayed`, `other_pool` and `idle`: all of `reserved`."""
-    largest_free: int
+    largest_free: int = 0
     """The largest free block, in the failed request's own pool if there is one."""
-    free_by_stream: dict[int, int]
-    pins: list[Pin]
-    """The ten live blocks that keep the most free memory from going back to the system."""
-    holders: list[Source]
-    """The ten source lines with the most live data."""
-    notes: tuple[str, ...]
-    _account: Account = field(compare=False)
+    never_used: int = 0
+    """The free bytes at the ends of segments that no allocation has used yet."""
+    free_by_stream: dict[int, int] = field(default_factory=dict)
+    free_by_pool: list[PoolFree] = field(default_factory=list)
+    pins: list[Pin] = field(default_factory=list)
+    """The live blocks that keep the most free memory from going back to the system."""
+    holders: list[Source] = field(default_factory=list)
+    """The source lines with the most live data."""
+    totals: dict[str, int] = field(default_factory=dict)
+    """How many `pins` and `holders` there are in all; the lists may be cut short."""
+    notes: tuple[str, ...] = ()
+    _printed_rows: int = field(default=PRINTED_ROWS, compare=False)
+    _account: "Account | None" = field(default=None, compare=False)
+
+    @property
+    def verdict(self) -> str:
+        """The cause and its reasons, in words."""
+        return f"{self.headline} {self.reasons}".strip()
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain values for JSON."""
-        names = [field.name for field in fields(self) if field.compare]
-        return {name: getattr(self, name) for name in names} | {
-            "pins": [pin._asdict() for pin in self.pins],
-            "holders": [holder._asdict() for holder in self.holders],
-            "notes": list(self.notes),
-        }
+        data = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        for name in ("stack", "free_by_pool", "pins", "holders"):
+            data[name] = [row._asdict() for row in data[name]]
+        return data | {"verdict": self.verdict, "notes": list(self.notes)}
 
     def sections(self) -> list[Section]:
-        moment = f"After event {self.event or 0}"
-        if self.failed:
-            moment = f"When {format_size(self.request)} failed, at event {self.event}"
+        subject = ", ".join(filter(None, (self.source, self.device, self.policy)))
+        first = "" if self.assumption in self.verdict else self.assumption
+        parts, pools, pins, holders = self._parts(), self._pools(), self._pins(), self._holders()
+        if self.cause in (LIVE_DATA, LEAK):
+            tables = [*holders, *parts]
+        elif self.cause in (STREAMS, PRIVATE_POOLS):
+            tables = [*pools, *parts, *holders]
+        elif self.cause == FRAGMENTATION:
+            tables = [*pins, *parts, *pools, *holders]
+        else:
+            tables = [*parts, *pools, *holders]
+        notes = [note for note in self.notes if note not in self.verdict and note != first]
+        return [f"{subject}. {first}".strip(), self.verdict, *self._stack(), *tables, *notes]
+
+    def _stack(self) -> list[Section]:
+        """The user's frames of the failed request, and the library frame that they led to."""
+        if not self.stack:
+            return []
+        python = python_frames(self.stack)
+        frames = [frame for at, frame in enumerate(python) if not at or is_own(frame)] or self.stack
+        rows = [(frame_text(frame, short=True),) for frame in frames]
+        header = (f"The request for {format_size(self.request)}, innermost call first",)
+        return self._cut(Table(rows, header), len(rows), max(self._printed_rows, _PRINTED_FRAMES))
+
+    def _parts(self) -> list[Section]:
+        if not self.reserved:
+            return []
         rows = [
-            (PARTS[name], format_size(size), f"{size / max(self.reserved, 1):.1%}")
+            (PARTS[name], format_size(size), f"{size / self.reserved:.1%}")
             for name, size in self.parts.items()
         ]
         rows.append(("reserved", format_size(self.reserved), ""))
         rows.append(("largest free block", format_size(self.largest_free), ""))
-        sections: list[Section] = [self.verdict, Table(rows, (moment, "", ""), (1, 2))]
-        if len(self.free_by_stream) > 1:
-            streams = [(str(k), format_size(size)) for k, size in self.free_by_stream.items()]
-            sections.append(Table(streams[:_PRINTED], ("stream", "free"), (0, 1)))
-        if self.pins:
-            pins = [
-                (format_size(pin.pinned), format_size(pin.size), str(pin.event), pin.source)
-                for pin in self.pins[:_PRINTED]
-            ]
-            sections.append(Table(pins, ("pins", "block", "event", "allocated at"), (0, 1, 2)))
-        if self.holders:
-            holders = [
-                (format_size(holder.requested), f"{holder.blocks:,}", holder.source or "(no stack)")
-                for holder in self.holders[:_PRINTED]
-            ]
-            sections.append(Table(holders, ("live", "blocks", "allocated at"), (0, 1)))
-        return [*sections, *self.notes]
+        if self.never_used:
+            rows.append(("of the free bytes, never yet used", format_size(self.never_used), ""))
+        return [Table(rows, (self.moment, "", ""), (1, 2))]
 
+    def _pools(self) -> list[Section]:
+        if len(self.free_by_pool) < 2 and not any(row.private_pool for row in self.free_by_pool):
+            return []
+        rows = [
+            (format_size(row.free), format_size(row.largest), row.name) for row in self.free_by_pool
+        ]
+        return self._cut(Table(rows, ("free", "largest block", "in"), (0, 1)), len(rows))
 
-def explain(
-    trace: TraceLike,
-    policy: PolicyLike | None = None,
-    capacity: Size | None = None,
-    *,
-    start: str = "auto",
-    event: int | None = None,
-) -> Explanation:
-    """Replay as `simulate` does, and explain the first failure, the peak, or a given event.
+    def _pins(self) -> list[Section]:
+        rows = [(format_size(pin.pinned), format_size(pin.size), pin.place) for pin in self.pins]
+        table = Table(rows, ("pins", "block", "allocated at"), (0, 1))
+        return self._cut(table, self.totals.get("pins", 0))
 
-    For a recording of a failure, give the device's size as `capacity` to learn whether memory
-    taken outside the allocator was the cause.
-    """
-    question = ask(trace, policy, capacity, start).repeatable("explain")
-    outcome = question.failing_outcome() if event is None else question.outcome()
-    return explain_outcome(question, outcome, event)
+    def _holders(self) -> list[Section]:
+        rows = [
+            (format_size(row.requested), f"{row.blocks:,}", row.source or "(no stack)")
+            for row in self.holders
+        ]
+        table = Table(rows, ("live", "blocks", "allocated at"), (0, 1))
+        return self._cut(table, self.totals.get("holders", 0))
 
-
-def explain_outcome(question: Question, outcome: Outcome, event: int | None = None) -> Explanation:
-    """Explain one replay of the question. It replays again, up to the event."""
-    setup, model = outcome.setup, outcome.policy.model
-    moment = moment_after(setup, _event_to_explain(question, outcome, event))
-    account, stacks = Account(moment), question.trace.origin.stacks
-    pins = account.pins(stacks)
-
-    judge, notes = Judge(account, pins), list(outcome.notes)
-    if moment.failed:
-        capacity, device_free = outcome.capacity, None
-        if setup.recorded and setup.capacity is None:  # it failed because the recording did
-            device_free = question.evidence.failures.get(moment.event)
-        if device_free is not None:
-            capacity = moment.reserved + device_free
-        device = None if question.capacity == setup.capacity else question.capacity
-        enough = model.most_asked_for(moment.request)
-        room = Room(model.limit(capacity), capacity, device, device_free, enough)
-        verdict = judge.of_failure(moment.request, room)
-        if verdict.cause == LIVE_DATA and device_free is not None:
-            notes.append(
-                "The memory available is worked out from the recording. If the device is much "
-                "larger, the rest was taken outside the allocator: give its size as the capacity."
-            )
-    else:
-        verdict = judge.of_peak()
-    if outcome.match and outcome.match.first_difference is not None:
-        notes.append(f"The replay departs from the recording: {outcome.match}.")
-    return Explanation(
-        cause=verdict.cause,
-        verdict=verdict.words,
-        event=moment.event if moment.event >= 0 else None,
-        failed=moment.failed,
-        request=moment.request,
-        reserved=moment.reserved,
-        parts=account.parts(),
-        largest_free=account.largest_free,
-        free_by_stream=account.free_by_stream(),
-        pins=pins,
-        holders=account.holders(stacks),
-        notes=tuple(notes),
-        _account=account,
-    )
-
-
-def _event_to_explain(question: Question, outcome: Outcome, event: int | None) -> int:
-    """The given event; else the failure that ends the recording, the first failure or the peak."""
-    if event is not None:
-        return whole_number(event, "event", 0, outcome.events - 1)
-    if (fatal := question.evidence.fatal_failure) in outcome.failures:
-        return fatal
-    if outcome.failures:
-        return outcome.failures[0]
-    return fullest_event(outcome.setup) if outcome.events else -1
+    def _cut(self, table: Table, total: int, most: int = 0) -> list[Section]:
+        """The table's first rows, and one that says how many are left out."""
+        rows = list(table.rows[: most or self._printed_rows])
+        if total > len(rows):
+            blank = ("",) * (len(table.header) - 1)
+            rows.append((*blank, f"... {total - len(rows):,} more; --rows all prints them"))
+        return [table._replace(rows=rows)] if rows else []

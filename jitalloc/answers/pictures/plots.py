@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.answers.explain.account import PARTS, Account
+from jitalloc.answers.explain.explanation import Explanation
+from jitalloc.answers.explain.parts import PARTS
 from jitalloc.answers.pictures.blockmap import (
     COLOURS,
     HOLE_EDGE,
@@ -69,9 +70,9 @@ def plot_timeline(result: Outcome, ax: Any = None) -> Any:
     return ax
 
 
-def plot_segments(result: Outcome, account: Account, ax: Any = None) -> Any:
+def plot_segments(result: Outcome, explanation: Explanation, ax: Any = None) -> Any:
     """Draw the segments of a moment, end to end and wrapped into rows."""
-    drawn, moment, event = block_map(account, _CELLS), account.moment, account.moment.event
+    drawn, event = block_map(explanation, _CELLS), explanation.event
     reserved = int(drawn.parts.sum())
     width = _row_width(reserved, drawn.rows)
     rows = max(-(-reserved // width), 1)
@@ -99,9 +100,9 @@ def plot_segments(result: Outcome, account: Account, ax: Any = None) -> Any:
     ax.set(xlim=(-width / 400, width), ylim=(rows - 0.5, -0.5), xlabel="segments, end to end")
     ax.spines[:].set_visible(False)
     ax.tick_params(axis="y", length=0)
-    when = f"after event {event:,}" if event >= 0 else "with no events"
-    if moment.failed:
-        when = f"when {format_size(moment.request)} failed, at event {event:,}"
+    when = f"after event {event:,}" if event is not None else "with no events"
+    if explanation.failed:
+        when = f"when {format_size(explanation.request)} failed, at event {event:,}"
     segments = f"{drawn.segments:,} segment{'s' * (drawn.segments != 1)}"
     _caption(ax, result, f"{format_size(reserved)} in {segments} {when}")
     return ax

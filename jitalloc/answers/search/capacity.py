@@ -10,10 +10,12 @@ so these steps skip nothing, and reaching the boundary proves it the least.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jitalloc.answers.search.caveats import about_failures, about_final_state
 from jitalloc.errors import OutOfMemory
 from jitalloc.formats import TraceLike
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
+from jitalloc.replay.evidence import NOTHING_RECORDED
 from jitalloc.replay.question import Question, ask
 from jitalloc.replay.run import Run, Setup
 from jitalloc.support.progress import progress
@@ -53,8 +55,6 @@ class Search:
         self._trace, self.policy, self.bound, self._advance = trace, policy, bound, advance
         self._step = policy.model.capacity_step()
         self._proven = False
-        self.fits: bool | None = None
-        """For `tune`: whether it runs on the user's device."""
         self._low = self._round(bound)
         """The capacity just above the failure that bounds the bisection."""
         self.unconstrained = self.best = self._first_success()
@@ -64,10 +64,8 @@ class Search:
     def capacity(self) -> int:
         return self.best.capacity or 0
 
-    def runs_in(self, capacity: int) -> bool:
-        return capacity >= self.bound and self._try(capacity).ran
-
-    def _try(self, capacity: int | None) -> Trial:
+    def trial(self, capacity: int | None) -> Trial:
+        """One run, which stops at its first failure."""
         run = Run(Setup(self._trace, self.policy, capacity))
         run.heap.pause_on_failure = True
         heap = run.finish().heap
@@ -80,10 +78,10 @@ class Search:
 
     def _first_success(self) -> Trial:
         if not self._step:
-            trial = self._try(None)
+            trial = self.trial(None)
         else:
             capacity = self._round(2 * self.bound)
-            while not (trial := self._try(min(capacity, MAX_SIZE))).ran and capacity < MAX_SIZE:
+            while not (trial := self.trial(min(capacity, MAX_SIZE))).ran and capacity < MAX_SIZE:
                 capacity = 2 * capacity + self._step
         if not trial.ran or self.bound > MAX_SIZE:
             raise OutOfMemory(
@@ -108,7 +106,7 @@ class Search:
                 reach = max(self.bound // 8, 2 * (low - self.bound))
                 probe = low + min((self.capacity - low) // 2, reach)
                 probe -= probe % (self._step or 1)
-            trial = self._try(probe)
+            trial = self.trial(probe)
             if trial.ran:
                 self.best = trial
             else:
@@ -125,7 +123,7 @@ class Search:
         probe = following = self._round(self.bound)
         self._proven = not self._step
         while probe < self.capacity:
-            trial = self._try(probe)
+            trial = self.trial(probe)
             if trial.ran:
                 self.best, self._low = trial, following
                 return self if self._proven else self.bisect()
@@ -158,9 +156,6 @@ class Search:
                 " A larger capacity is certain to work only from "
                 f"{format_size(self.unconstrained.peak_reserved)} up."
             )
-        recording = self._trace.origin.recording
-        if recording and len(recording.failures):
-            words += " Every request that failed in the recording counts as served and never freed."
         found.guarantee = words
         return found
 
@@ -175,9 +170,17 @@ def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity
 
 
 def least_capacity(question: Question) -> Capacity:
-    trace = question.repeatable("min_capacity").trace
+    evidence = question.repeatable("min_capacity").evidence
     with progress("searching capacities", None) as advance:
-        search = Search(
-            trace, question.what_if(resized=True), question.evidence.lower_bound, advance
+        policy = question.what_if(resized=True)
+        found = (
+            Search(evidence.demand, policy, evidence.lower_bound, advance).bisect().scan().answer()
         )
-        return search.bisect().scan().answer()
+    if evidence.recording and evidence.is_empty:
+        found.proven, found.guarantee = False, NOTHING_RECORDED
+    elif not evidence.has_history:
+        found.proven, found.guarantee = False, about_final_state(evidence, found)
+    elif evidence.failures:
+        found.guarantee += " " + " ".join(about_failures(evidence))
+    found.guarantee = f"{question.assumption} {found.guarantee}".strip()
+    return found

@@ -1,26 +1,32 @@
-"""Searches a policy's settings for those that need the least memory."""
+"""Searches a policy's settings for those that serve an objective best."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jitalloc.answers.search.capacity import Search
-from jitalloc.answers.search.tuning import Candidate, Tuning
-from jitalloc.errors import ArgumentError, OutOfMemory
+from jitalloc.answers.search import advice
+from jitalloc.answers.search.capacity import Search, Trial
+from jitalloc.answers.search.caveats import about_failures, about_final_state, about_reproduction
+from jitalloc.answers.search.choice import OBJECTIVES, Candidate, choose, ranked
+from jitalloc.answers.search.tuning import Tuning
+from jitalloc.errors import ArgumentError, OutOfMemory, unknown_name
 from jitalloc.formats import TraceLike
+from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
-from jitalloc.replay.bound import lower_bound
+from jitalloc.replay.evidence import NOTHING_RECORDED
 from jitalloc.replay.question import FAILURE_NEEDS_OLD_LAYOUT, Question, ask
+from jitalloc.replay.reproduction import is_exact, reproduce
 from jitalloc.support.arguments import listed
 from jitalloc.support.progress import counted, progress
 from jitalloc.support.threads import threads
-from jitalloc.traces.trace import Events, Stream, Trace
 from jitalloc.units import Size
 
 _LONG_TRACE = 100_000
 _TOLERANCE = 1 / 256
 """On a long trace, the capacities of the runners-up are found only to within this share."""
+
+Fixed = Mapping[str, Any] | Iterable[str]
 
 
 def tune(
@@ -30,104 +36,175 @@ def tune(
     *,
     settings: Mapping[str, Iterable[Any]] | None = None,
     workers: int | None = None,
+    objective: str = "capacity",
+    fixed: Fixed = (),
 ) -> Tuning:
-    """Rank settings of a policy by the capacity that they need, starting from the given ones.
+    """Try other settings of a policy, and recommend a change if one matters.
 
-    It changes one setting at a time, keeps the best, and goes on while that helps. `settings`
-    gives values to try instead, in every combination. `capacity` is the device's memory, in which
-    each candidate is also run; a recorded failure gives it by default.
+    `objective` is the least `"capacity"`, the least `"reserved"`, or the fewest `"retries"` in the
+    device's `capacity`, which a recorded failure gives by default. It changes one setting at a
+    time while that helps; `settings` gives values to try instead, in every combination. `fixed`
+    names settings to leave as they are, or maps them to the values to hold. It costs about a
+    hundred replays. Raises `OutOfMemory` if every setting fails in any capacity.
     """
-    return tune_question(ask(trace, policy, capacity), settings, workers)
+    return tune_question(ask(trace, policy, capacity), settings, workers, objective, fixed)
 
 
 def tune_question(
     question: Question,
     settings: Mapping[str, Iterable[Any]] | None = None,
     workers: int | None = None,
+    objective: str = "capacity",
+    fixed: Fixed = (),
 ) -> Tuning:
-    evidence, events = question.evidence, question.repeatable("tune").trace
-    base, device = question.what_if(resized=True), question.capacity
+    if objective not in OBJECTIVES:
+        raise unknown_name("objective", objective, OBJECTIVES)
+    evidence = question.repeatable("tune").evidence
+    base, held, notes = _baseline(question, fixed)
+    device = question.capacity
+    if device is None and evidence.failures:
+        device = evidence.capacity
+    if device is None and objective == "retries":
+        raise ArgumentError("the objective retries needs a capacity")
     grid = None if settings is None else [base.replace(**c) for c in combinations(settings)]
-    notes, had = events.origin.remarks(), None
-    if evidence.failures:
-        had = evidence.capacity
-        device = had if device is None else device
-        notes.append("The recording ends at the failure, so the rest of the job may need more.")
-        if survived := list(evidence.failures)[:-1]:
-            events = _without(events, survived)
-            notes.append(
-                f"Earlier failures that the program survived are left out: {len(survived)}."
-            )
+    is_blank = not evidence.failures and (not evidence.has_history or evidence.is_empty)
+    explorer = _Explorer(question, base, device, objective, held)
+    tried = explorer.explore([] if is_blank else grid, workers)
+    baseline = next((each for each in tried if each.policy == base), None)
+    best = choose(tried, base, objective)
+    found = advice.Findings(question, base, baseline, best, device, objective)
 
-    searches = _explore(events, base, grid, device, workers)
-    ranked = sorted(searches, key=lambda policy: _rank(searches[policy], base))
-    candidates = {policy: _candidate(searches[policy]) for policy in ranked}
-    if evidence.old_blocks and had and base in searches and searches[base].runs_in(had):
-        notes.append(FAILURE_NEEDS_OLD_LAYOUT)
-    delays = any("free_requested" in chunk.columns for chunk in itertools.islice(events, 1))
-    bound = searches[ranked[0]].bound
+    # In these cases no replay can show that a setting helps, so the present ones come first.
+    words, failed_for_real = "", False
+    if is_blank:
+        words = (
+            NOTHING_RECORDED if evidence.is_empty else about_final_state(evidence, best.capacity)
+        )
+    elif words := advice.unseen_limit(question):
+        failed_for_real = True
+    elif device is not None and evidence.lower_bound > device:
+        words = advice.shortage(question, base, device)
+    elif explorer.loses_failure():
+        if failed_for_real := device == evidence.capacity or not evidence.has_history:
+            words = advice.lost_failure(question)
+        notes += [FAILURE_NEEDS_OLD_LAYOUT] if evidence.old_blocks else []
+    if failed_for_real:
+        tried = [each._replace(fits=False if each == baseline else None) for each in tried]
+        baseline = next((each for each in tried if each.policy == base), None)
+    if words:
+        best = baseline or tried[0]
+
+    is_change = not words and best != baseline and (evidence.has_history or bool(best.fits))
+    line = best.policy.real_line if is_change else ""
+    if is_change and not line:
+        notes.insert(0, f"No environment variable gives these settings: {best.policy}.")
+    remarks = [*question.notes(), *question.trace.origin.remarks(), *about_reproduction(evidence)]
+    said = f"{question.assumption} {words or advice.recommendation(found)}".strip()
+    has_lines = not words and evidence.has_history and bool(base.real_line)
     return Tuning(
-        tuple(candidates.values()), candidates.get(base), bound, device, tuple(notes), delays
+        candidates=tuple(ranked(tried, best, base, objective)),
+        baseline=baseline,
+        lower_bound=evidence.lower_bound,
+        capacity=device,
+        objective=objective,
+        advice=said,
+        line=line,
+        alternatives=tuple(advice.alternatives(found, tried)) if has_lines else (),
+        notes=tuple(n for n in (*remarks, *about_failures(evidence), *notes) if n not in said),
+        _shows_needs=evidence.has_history and not is_blank and not failed_for_real,
     )
 
 
-def _explore(
-    events: Events, base: Policy, grid: list[Policy] | None, device: int | None, workers: int | None
-) -> dict[Policy, Search]:
-    """The search of each policy tried that can run at all."""
-    searches: dict[Policy, Search] = {}
-    tried: set[Policy] = set()
+def _baseline(question: Question, fixed: Fixed) -> tuple[Policy, set[str], list[str]]:
+    """The settings to start from, the names of those to leave alone, and notes on both."""
+    evidence, base, notes = question.evidence, question.what_if(resized=True), []
+    recorded = evidence.is_of(base)
+    usual = base.model.usual_settings(evidence.platform, recorded) if question.is_bare else {}
+    usual = {name: value for name, value in usual.items() if base.settings[name] != value}
+    if usual and recorded:  # they hold only if the recording is as well explained with them
+        shown = evidence.reproduction
+        if not (shown and is_exact(reproduce(question.trace, shown.policy.replace(**usual), None))):
+            usual = {}
+    if usual:
+        notes.append(f"The present settings are taken to be the usual {format_pairs(usual)}.")
+    base = base.replace(**usual | (dict(fixed) if isinstance(fixed, Mapping) else {}))
+    held = {str(name).removeprefix(base.model.prefix) for name in listed(fixed)}
+    if unknown := held - base.settings.keys():
+        raise unknown_name(f"{base.name} setting", min(unknown), base.settings)
+    unavailable = base.model.unavailable(evidence.platform)
+    return base, held | unavailable.keys(), [*notes, *dict.fromkeys(unavailable.values())]
 
-    def search(policy: Policy) -> Search | None:
+
+class _Explorer:
+    """Searches the least capacity of each policy that it tries."""
+
+    def __init__(
+        self, question: Question, base: Policy, device: int | None, objective: str, held: set[str]
+    ) -> None:
+        self._evidence, self._base, self._device = question.evidence, base, device
+        self._objective, self._held = objective, held
+        self._searches: dict[Policy, Search] = {}
+        self._on_device: dict[Policy, Trial] = {}
+
+    def explore(self, grid: list[Policy] | None, workers: int | None) -> list[Candidate]:
+        """The candidates that run in some capacity, in the order in which they were tried."""
+        base, tried = self._base, set[Policy]()
+        with progress("tuning", None) as advance, threads(workers) as pool:
+            base.compile()
+            bound = self._evidence.lower_bound
+            untried = [base, *(self._neighbours(base) if grid is None else grid)]
+            while untried := [policy for policy in dict.fromkeys(untried) if policy not in tried]:
+                tried.update(untried)
+                done = pool.map(self._search, untried, itertools.repeat(bound))
+                self._searches |= {s.policy: s for s in counted(done, advance) if s}
+                if not self._searches:
+                    raise OutOfMemory(f"{base} fails on this trace whatever the capacity")
+                untried = list(self._neighbours(self._best())) if grid is None else []
+            # Both ends of the comparison get the full search of `min_capacity`.
+            scanned: set[Policy] = set()
+            while ends := {base, self._best()} & self._searches.keys() - scanned:
+                scanned |= ends
+                list(counted(pool.map(lambda p: self._searches[p].bisect().scan(), ends), advance))
+        return self._candidates()
+
+    def loses_failure(self) -> bool:
+        """Whether, from a fresh start, the recorded settings run where they really failed."""
+        evidence, search = self._evidence, self._searches.get(self._base)
+        had = evidence.capacity if evidence.failures and evidence.is_of(self._base) else None
+        return bool(had and search and had >= search.bound and search.trial(had).ran)
+
+    def _search(self, policy: Policy, bound: int) -> Search | None:
         try:
-            found = Search(events, policy, bound)
+            found = Search(self._evidence.demand, policy, bound)
         except OutOfMemory:
             return None
-        found.fits = None if device is None else found.runs_in(device)
+        if self._device is not None and self._device >= bound:
+            self._on_device[policy] = found.trial(self._device)
         return found.bisect(_TOLERANCE if found.unconstrained.events > _LONG_TRACE else 0)
 
-    def best() -> Policy:
-        return min(searches.values(), key=lambda found: _rank(found, base)).policy
+    def _best(self) -> Policy:
+        return choose(self._candidates(), self._base, self._objective).policy
 
-    with progress("tuning", None) as advance, threads(workers) as pool:
-        base.compile()
-        bound = lower_bound(events)
-        untried = [base, *(grid or _neighbours(base))]
-        while untried := [policy for policy in dict.fromkeys(untried) if policy not in tried]:
-            tried.update(untried)
-            searches |= {s.policy: s for s in counted(pool.map(search, untried), advance) if s}
-            if not searches:
-                raise OutOfMemory(f"{base} fails on this trace whatever the capacity")
-            untried = [] if grid else list(_neighbours(best()))
-        # Both ends of the comparison get the full search of `min_capacity`.
-        ends = [searches[policy] for policy in {base, best()} & searches.keys()]
-        list(counted(pool.map(lambda found: found.bisect().scan(), ends), advance))
-    return searches
+    def _candidates(self) -> list[Candidate]:
+        candidates = []
+        for policy, search in self._searches.items():
+            trial, need = self._on_device.get(policy), search.capacity
+            fits = None if self._device is None else bool(trial and trial.ran)
+            run = trial if trial and fits else search.best
+            need = min(need, run.capacity or need)
+            reserved = search.unconstrained.peak_reserved
+            candidates.append(
+                Candidate(policy, need, reserved, run.system_calls, run.retries, fits)
+            )
+        return candidates
 
-
-def _rank(search: Search, base: Policy) -> tuple[bool, int, int, int]:
-    changes = sum(search.policy.settings[name] != value for name, value in base.settings.items())
-    return search.fits is False, search.capacity, changes, search.best.system_calls
-
-
-def _candidate(search: Search) -> Candidate:
-    costs = search.unconstrained.peak_reserved, search.best.system_calls, search.best.retries
-    return Candidate(search.policy, search.capacity, *costs, search.fits)
-
-
-def _without(events: Events, allocations: list[int]) -> Trace:
-    """The trace with these allocations made requests of no bytes."""
-    trace = events.load() if isinstance(events, Stream) else events
-    size = trace.size.copy()
-    size[allocations] = 0
-    return Trace(
-        trace.op,
-        trace.id,
-        size,
-        trace.stream,
-        pool=trace["pool"],
-        free_requested=trace["free_requested"],
-    )
+    def _neighbours(self, policy: Policy) -> Iterator[Policy]:
+        for name, values in policy.model.candidates().items():
+            for value in () if name in self._held else values:
+                try:
+                    yield policy.replace(**{name: value})
+                except ArgumentError:  # it does not go with the other settings, or with the version
+                    continue
 
 
 def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
@@ -139,12 +216,3 @@ def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
         if not values:
             raise ArgumentError(f"there are no values to try for {name}")
     return [dict(zip(settings, values, strict=True)) for values in itertools.product(*lists)]
-
-
-def _neighbours(policy: Policy) -> Iterator[Policy]:
-    for name, values in policy.model.candidates().items():
-        for value in values:
-            try:
-                yield policy.replace(**{name: value})
-            except ArgumentError:  # it does not go with the other settings, or with the version
-                continue

@@ -1,41 +1,19 @@
-"""What `tune` found, and the advice that follows from it."""
+"""What `tune` found, and how it prints."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from jitalloc.policies.policy import Policy
+from jitalloc.answers.search.choice import Candidate
 from jitalloc.support.text import Answer, Code, Section, Table
 from jitalloc.units import format_size
 
-_PRINTED = 8
+_PRINTED = 6
 
 
-class Candidate(NamedTuple):
-    """One choice of settings. The calls and retries are those of its run in `capacity`."""
-
-    policy: Policy
-    capacity: int
-    """The least capacity in which it was seen to run."""
-    peak_reserved: int
-    """What it reserves when it has room to spare."""
-    system_calls: int
-    retries: int
-    fits: bool | None
-    """Whether it ran in the device's capacity, if that is known. Needing less is no proof."""
-
-    @property
-    def line(self) -> str:
-        """The line to paste."""
-        return self.policy.line
-
-    def to_dict(self) -> dict[str, Any]:
-        return self._asdict() | {"policy": str(self.policy), "line": self.line}
-
-
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Tuning(Answer, Sequence[Candidate]):
-    """Candidates by the capacity that they need, those that fit first. All started fresh."""
+    """The recommended candidate, and then the others by the objective. All started fresh."""
 
     candidates: tuple[Candidate, ...]
     baseline: Candidate | None
@@ -44,8 +22,15 @@ class Tuning(Answer, Sequence[Candidate]):
     """The peak of live data, which no setting can go below."""
     capacity: int | None
     """The device's memory, as given or recorded."""
+    objective: str
+    advice: str
+    """What to do, in plain words."""
+    line: str
+    """The line to paste; empty if no change is recommended, or no variable makes it."""
+    alternatives: tuple[tuple[str, Candidate], ...] = ()
+    """Other candidates worth knowing, each after a sentence that says why."""
     notes: tuple[str, ...]
-    _delays: bool
+    _shows_needs: bool = True
 
     def __getitem__(self, rank: Any) -> Any:
         return self.candidates[rank]
@@ -53,62 +38,55 @@ class Tuning(Answer, Sequence[Candidate]):
     def __len__(self) -> int:
         return len(self.candidates)
 
-    @property
-    def _shortfall(self) -> int:
-        """By how much live data alone exceeds the capacity; 0 if it does not."""
-        return 0 if self.capacity is None else max(self.lower_bound - self.capacity, 0)
-
-    @property
-    def advice(self) -> str:
-        """What to do, in plain words."""
-        best, base, needed = self[0], self.baseline, format_size(self[0].capacity)
-        what = "Live data, with what waits on delayed frees," if self._delays else "Live data alone"
-        live = f"{what} peaks at {format_size(self.lower_bound)}"
-        if self._shortfall:
-            short = format_size(self._shortfall)
-            return f"No setting can help. {live}, which is {short} more than the capacity."
-        if base is None:
-            words = f"The present settings fail in any capacity. The best ones need {needed}."
-        elif best == base:
-            words = f"No setting tried does better than the present ones, which need {needed}."
-        elif (saving := base.capacity - best.capacity) > 0:
-            words = (
-                f"The best settings need {needed} instead of {format_size(base.capacity)}, "
-                f"which saves {format_size(saving)} ({saving / base.capacity:.1%})."
-            )
-        else:
-            words = f"The present settings fail in this capacity. The best ones need {needed}."
-        if self.capacity is not None:
-            outcome = "They run" if best.fits else "None tried runs"
-            words += f" {outcome} in the capacity of {format_size(self.capacity)}."
-        return f"{words} {live}."
-
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain values for JSON."""
+        """The same as plain values for JSON. Its `line` is that of the first candidate."""
         return {
             "advice": self.advice,
             "line": self[0].line,
+            "change": bool(self.line),
+            "objective": self.objective,
             "lower_bound": self.lower_bound,
             "capacity": self.capacity,
             "baseline": self.baseline and self.baseline.to_dict(),
             "candidates": [candidate.to_dict() for candidate in self],
+            "alternatives": [each.to_dict() | {"why": why} for why, each in self.alternatives],
             "notes": list(self.notes),
         }
 
     def sections(self) -> list[Section]:
-        rows = [
-            (
-                format_size(candidate.capacity),
-                format_size(candidate.peak_reserved),
-                f"{candidate.system_calls:,}",
-                f"{candidate.retries:,}",
-                (candidate.policy.conf or "defaults")
-                + " (present)" * (candidate == self.baseline)
-                + ", fails" * (candidate.fits is False and bool(self[0].fits)),
-            )
-            for rank, candidate in enumerate(self)
-            if rank < _PRINTED or candidate == self.baseline
-        ]
-        header = ("needs", "peak reserved", "system calls", "retries", "settings")
-        paste = [] if self._shortfall or self[0] == self.baseline else [Code(self[0].line)]
-        return [self.advice, *paste, Table(rows, header, range(4)), *self.notes]
+        sections: list[Section] = [self.advice, *([Code(self.line)] if self.line else [])]
+        for why, candidate in self.alternatives:
+            sections += [why] if candidate == self.baseline else [why, Code(candidate.line)]
+        if self._shows_needs:
+            sections.append(self._table())
+        return [*sections, *self.notes]
+
+    def _table(self) -> Table:
+        """One row for all the candidates that behave alike."""
+        alike: dict[tuple[Any, ...], list[Candidate]] = {}
+        for candidate in self:
+            alike.setdefault(candidate[1:], []).append(candidate)
+        named = {self.baseline, *(candidate for _, candidate in self.alternatives)}
+        rows = []
+        for rank, group in enumerate(alike.values()):
+            shown = next((each for each in group if each in named), group[0])
+            if rank < _PRINTED or shown in named:
+                rows.append(self._row(shown, len(group) - 1))
+        if left_out := len(alike) - len(rows):
+            rows.append(("", "", "", "", f"... {left_out} more; --json has all"))
+        return Table(
+            rows, ("needs", "peak reserved", "system calls", "retries", "settings"), range(4)
+        )
+
+    def _row(self, candidate: Candidate, others: int) -> tuple[str, ...]:
+        remarks = ["present"] if candidate == self.baseline else []
+        remarks += ["fails"] if candidate.fits is False and self[0].fits else []
+        remarks += [f"{others} more alike"] if others else []
+        settings = candidate.policy.conf or "defaults"
+        return (
+            format_size(candidate.capacity),
+            format_size(candidate.peak_reserved),
+            f"{candidate.system_calls:,}",
+            f"{candidate.retries:,}",
+            f"{settings} ({', '.join(remarks)})" if remarks else settings,
+        )

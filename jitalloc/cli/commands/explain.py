@@ -1,4 +1,4 @@
-"""Account for every reserved byte at the first failure, or at the peak."""
+"""Say why a job ran out of memory, or where its memory went at the peak."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -9,9 +9,12 @@ from jitalloc.support.text import Answer
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.question(parser)
-    parser.add_argument("--event", type=int, help="explain the state after this event")
+    parser.add_argument(
+        "--event", help="explain the state after this event; peak is that of live data"
+    )
+    parser.add_argument("--rows", metavar="N", help="the rows to print of each table, or all")
 
 
 def run(arguments: Namespace) -> Answer:
-    when = {"start": arguments.start, "event": arguments.event}
-    return ja.explain(*inputs.trace_and_policy(arguments), arguments.capacity, **when)
+    chosen = {name: getattr(arguments, name) for name in ("start", "event", "rows")}
+    return ja.explain(*inputs.trace_and_policy(arguments), arguments.capacity, **chosen)

@@ -1,4 +1,4 @@
-"""Search an allocator's settings for those that need the least memory."""
+"""Search an allocator's settings and recommend a change if one matters."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -11,7 +11,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.file(parser)
     options.policy(parser)
     options.capacity(parser)
+    parser.add_argument(
+        "--objective", default="capacity", help="what to make least: capacity, reserved or retries"
+    )
+    parser.add_argument(
+        "--fixed", action="append", default=[], metavar="KEY", help="a setting to leave as it is"
+    )
 
 
 def run(arguments: Namespace) -> Answer:
-    return ja.tune(*inputs.trace_and_policy(arguments), arguments.capacity)
+    chosen = {"objective": arguments.objective, "fixed": arguments.fixed}
+    return ja.tune(*inputs.trace_and_policy(arguments), arguments.capacity, **chosen)

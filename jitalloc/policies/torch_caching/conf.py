@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from jitalloc.errors import ArgumentError
 from jitalloc.kit import NO_LIMIT, Heap
 from jitalloc.policies.model import Layout, Model, Paging, Statistics
 from jitalloc.policies.pairs import format_pairs
+from jitalloc.policies.platform import Platform
 from jitalloc.policies.settings import Setting, flag, mebibytes, real, size
 from jitalloc.policies.torch_caching import pools, rules, stats
 from jitalloc.policies.torch_caching.rounding import DIVISION_SLOTS, LEAST_DIVISIONS
@@ -16,6 +18,7 @@ from jitalloc.support.arguments import whole_number
 from jitalloc.units import MiB, TiB
 
 NEWEST = "2.14"
+ASCEND_PADDING = 32
 
 _SINCE = {
     "expandable_segments": (2, 1),
@@ -81,7 +84,11 @@ def _mask(listed: str) -> int:
 
 class TorchCaching(Model):
     name = "torch-caching"
+    framework = "pytorch"
     unrecorded = _OUTSIDE_CONF
+    unportable = {
+        "expandable_segments": "PyTorch ignores expandable segments on Windows and ROCm before 7."
+    }
     device_size = "total_memory"
     statistics = Statistics(stats.enable, stats.read)
     start = staticmethod(rules.start)
@@ -181,6 +188,29 @@ class TorchCaching(Model):
     def pool_for(self, heap: Heap, lane: int, size: int) -> int:
         return pools.pool_for(lane, size + self.values["padding"])
 
+    def pool_name(self, pool: int) -> str:
+        return "large" if pools.is_large(pool) else "small"
+
+    def blind_spot(self) -> str:
+        if not self.values["throw_on_cudamalloc_oom"]:
+            return ""
+        return (
+            "With throw_on_cudamalloc_oom, a refused request leaves no entry in the snapshot. "
+            "If the job failed, give the text of its error to jitalloc explain."
+        )
+
+    def lacks_device_size(self) -> bool:
+        return (
+            self.values["per_process_memory_fraction"] is not None
+            and not self.values["total_memory"]
+        )
+
+    def unavailable(self, platform: Platform) -> dict[str, str]:
+        if not platform.windows:
+            return {}
+        reason = "The stacks show Windows, where PyTorch ignores expandable segments."
+        return {"expandable_segments": reason}
+
     def paging(self, heap: Heap, pool: int) -> Paging | None:
         if not self.values["expandable_segments"]:
             return None
@@ -222,14 +252,13 @@ class TorchCaching(Model):
         return choices
 
     def line(self, given: Mapping[str, Any]) -> str:
-        conf = format_pairs({k: v for k, v in given.items() if k not in _OUTSIDE_CONF})
-        if (
-            not conf
-            and _release_of({"version": given.get("version")}) >= _SINCE["expandable_segments"]
-        ):
-            conf = "expandable_segments:False"  # an empty line would read as "no settings given"
-        return (
-            f"PYTORCH_CUDA_ALLOC_CONF='{conf}'"
-            if "[" in conf
-            else f"PYTORCH_CUDA_ALLOC_CONF={conf}"
-        )
+        release, kept = _release_of(self.values), dict(given)
+        for name in _OUTSIDE_CONF:
+            kept.pop(name, None)
+        if release < (2, 10):  # where only a function sets it, and an unknown key is an error
+            kept.pop("per_process_memory_fraction", None)
+        if not kept and release >= _SINCE["expandable_segments"]:
+            kept["expandable_segments"] = False  # an empty line would read as "no settings given"
+        device = "NPU" if self.values["padding"] == ASCEND_PADDING else "CUDA"
+        conf = format_pairs(kept)
+        return f"PYTORCH_{device}_ALLOC_CONF={conf and shlex.quote(conf)}"

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.answers.explain.account import PARTS
 from jitalloc.answers.explain.explanation import Explanation
+from jitalloc.answers.explain.parts import PARTS
 from jitalloc.answers.pictures.blockmap import LEVELS, BlockMap, block_map, limit_of, shortened
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.run import Run
@@ -65,7 +65,7 @@ def _levels(result: Outcome) -> tuple[int, dict[str, np.ndarray]]:
 
 def map_data(result: Outcome, explanation: Explanation) -> dict[str, Any]:
     setup, pins = result.setup, [pin.event for pin in explanation.pins]
-    drawn = block_map(explanation._account, _CELLS, pins)
+    drawn = block_map(explanation, _CELLS, pins)
     sources, source = _sources(drawn, setup.trace.origin.stacks)
     cells = {name: column.tolist() for name, column in drawn.cells.items() if name != "stack"}
     for name in ("stream", "private_pool"):  # a script's numbers would round a large handle

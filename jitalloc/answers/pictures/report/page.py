@@ -8,8 +8,8 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from jitalloc.answers.explain.account import PARTS
 from jitalloc.answers.explain.explanation import Explanation
+from jitalloc.answers.explain.parts import PARTS
 from jitalloc.answers.pictures.blockmap import COLOURS, LEVELS, limit_of, shortened
 from jitalloc.answers.pictures.report.data import LONGEST_NAME, encoded, map_data, timeline_data
 from jitalloc.replay.outcome import Outcome
@@ -28,7 +28,6 @@ def page(result: Outcome, explanation: Explanation, settings: Sequence[Section])
         for name, colour in COLOURS.items()
     )
     script = '"use strict";\n' + "\n".join(map(_file, _SCRIPTS))
-    headline, stop, reasons = explanation.verdict.partition(". ")
     return Template(_file("page.html")).substitute(
         style=style,
         style_hash=_hash(style),
@@ -38,8 +37,8 @@ def page(result: Outcome, explanation: Explanation, settings: Sequence[Section])
         source=_text(result.setup.trace.origin.source),
         outcome="failed" if explanation.failed else "ran",
         moment=_moment(explanation),
-        headline=_text(headline + stop.strip()),
-        reasons=_text(reasons, _LONGEST_PARAGRAPH),
+        headline=_text(explanation.headline),
+        reasons=_text(explanation.reasons, _LONGEST_PARAGRAPH),
         bar=_bar(explanation),
         account=_account(explanation),
         facts=_facts(result),

@@ -3,7 +3,8 @@
 import os
 import time
 
-from jitalloc.answers.explain.explanation import Explanation, explain_outcome
+from jitalloc.answers.explain.explain import explain_outcome
+from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.pictures.report.page import page
 from jitalloc.answers.search.tune import tune_question
 from jitalloc.errors import ArgumentError, OutOfMemory

@@ -1,0 +1,198 @@
+"""Why a job ran out of memory, or where its memory went at the peak."""
+
+from collections import Counter
+from typing import Literal
+
+from jitalloc.answers.explain.account import Account, Names
+from jitalloc.answers.explain.costs import cost_notes
+from jitalloc.answers.explain.explanation import (
+    IDLE,
+    KEPT_ROWS,
+    LIVE_DATA,
+    PRINTED_ROWS,
+    UNKNOWN_CAUSE,
+    Explanation,
+    Verdict,
+)
+from jitalloc.answers.explain.verdict import Judge, Room
+from jitalloc.formats import TraceLike
+from jitalloc.policies.registry import PolicyLike
+from jitalloc.replay.evidence import NO_HISTORY, NOTHING_RECORDED
+from jitalloc.replay.moment import Moment, fullest_event, moment_after
+from jitalloc.replay.outcome import Outcome
+from jitalloc.replay.question import Question, ask
+from jitalloc.support.arguments import MAX_COUNT, whole_number
+from jitalloc.units import Size, format_size
+
+Event = int | Literal["peak"] | None
+Rows = int | Literal["all"] | None
+
+
+def explain(
+    trace: TraceLike,
+    policy: PolicyLike | None = None,
+    capacity: Size | None = None,
+    *,
+    start: str = "auto",
+    event: Event = None,
+    rows: Rows = None,
+) -> Explanation:
+    """Replay as `simulate` does, and explain the failure, or else the peak of reserved memory.
+
+    `event` chooses another moment: an event's index, or `"peak"` for the peak of live data. `rows`
+    is how many rows each table keeps and prints, or `"all"`. For a recording of a failure, give the
+    device's size as `capacity` to learn whether memory taken outside the allocator was the cause.
+    """
+    return explain_question(ask(trace, policy, capacity, start), event, rows)
+
+
+def explain_question(question: Question, event: Event = None, rows: Rows = None) -> Explanation:
+    question.repeatable("explain")
+    outcome = question.failing_outcome() if event is None else question.outcome()
+    if event == "peak" and question.capacity is not None and outcome.failures:
+        peak = question.evidence.held_peak.event
+        if outcome.failures[0] <= peak:  # the blocks that failed would be missing from the peak
+            outcome = question.about(question.named).outcome()
+    return explain_outcome(question, outcome, event, rows)
+
+
+def explain_outcome(
+    question: Question, outcome: Outcome, event: Event = None, rows: Rows = None
+) -> Explanation:
+    """Explain one replay of the question. It replays again, up to the event."""
+    kept, printed = KEPT_ROWS, PRINTED_ROWS
+    if rows is not None:
+        kept = printed = MAX_COUNT if rows == "all" else whole_number(rows, "rows", 1)
+    evidence, origin = question.evidence, question.trace.origin
+    moment = moment_after(outcome.setup, _event_to_explain(question, outcome, event))
+    account, names = Account(moment), Names(origin.stacks, evidence.old_blocks)
+    (pins, pin_count), holders = account.pins(names, kept), account.holders(names)
+    pools, streams = account.free_by_pool(outcome.policy.model), Counter[int]()
+    for pool in pools:
+        streams[pool.stream] += pool.free
+
+    judge = Judge(account, pins)
+    if moment.failed:
+        room = _room(question, outcome, moment)
+        verdict = judge.of_failure(moment.request, room, evidence.held_peak, evidence.live_peak)
+    else:
+        verdict = _of_state(question, outcome, judge, event is None)
+    if question.is_foreign and not (moment.failed and verdict.cause == LIVE_DATA):
+        verdict = verdict._replace(headline=f"{question.assumption} {verdict.headline}")
+    return Explanation(
+        **verdict._asdict(),
+        source=origin.source,
+        device=origin.device,
+        policy=str(outcome.policy),
+        assumption=question.assumption,
+        moment=_moment_in_words(question, moment, event),
+        event=moment.event if moment.event >= 0 else None,
+        failed=moment.failed,
+        request=moment.request,
+        stack=origin.stacks[moment.stack] if moment.failed else (),
+        reserved=moment.reserved,
+        parts=account.parts(),
+        largest_free=account.largest_free,
+        never_used=int(account.never_used.sum()),
+        free_by_stream=dict(streams.most_common()),
+        free_by_pool=pools,
+        pins=pins,
+        holders=holders[:kept],
+        totals={"pins": pin_count, "holders": len(holders)},
+        notes=(*outcome.notes, *_notes(question, outcome, moment, verdict), *cost_notes(outcome)),
+        _printed_rows=printed,
+        _account=account,
+    )
+
+
+def _event_to_explain(question: Question, outcome: Outcome, event: Event) -> int:
+    evidence, last = question.evidence, outcome.events - 1
+    if event not in (None, "peak"):
+        return whole_number(event, "event", 0, last)
+    if event is None and outcome.failures:
+        if (fatal := evidence.fatal_failure) in outcome.failures:
+            return fatal
+        survived = set(evidence.survived)
+        return next((at for at in outcome.failures if at not in survived), outcome.failures[0])
+    if not evidence.has_history or last < 0:
+        return last
+    at = evidence.held_peak.event if event == "peak" else fullest_event(outcome.setup)
+    return max(at, evidence.old_blocks - 1, 0)  # the first events only build the starting state
+
+
+def _is_recorded_failure(question: Question, outcome: Outcome, moment: Moment) -> bool:
+    """Whether the replay failed here because the real run did."""
+    setup = outcome.setup
+    return setup.recorded and setup.capacity is None and moment.event in question.evidence.failures
+
+
+def _room(question: Question, outcome: Outcome, moment: Moment) -> Room:
+    evidence, model, capacity = question.evidence, outcome.policy.model, outcome.capacity
+    as_recorded = _is_recorded_failure(question, outcome, moment)
+    free = evidence.failures[moment.event] if as_recorded else None
+    if free is not None:
+        capacity = moment.reserved + free
+    limit = model.limit(capacity)
+    had_room = (
+        free is not None and limit == capacity and free >= model.most_asked_for(moment.request)
+    )
+    own_limit = as_recorded and limit == model.limit(None)
+    return Room(
+        limit,
+        capacity,
+        device=None if question.capacity == outcome.setup.capacity else question.capacity,
+        device_free=free if had_room else None,
+        refused_below=evidence.refused_below if as_recorded else None,
+        share=model.share(evidence.platform) if own_limit else None,
+    )
+
+
+def _of_state(question: Question, outcome: Outcome, judge: Judge, is_peak: bool) -> Verdict:
+    """The verdict on a moment with no failure, within what the file can show."""
+    evidence, match = question.evidence, outcome.match
+    if evidence.is_empty:
+        return Verdict(UNKNOWN_CAUSE, NOTHING_RECORDED, "")
+    recorded = match.recorded_peak_reserved if match and is_peak else None
+    verdict = judge.of_state(None if outcome.setup.recorded else recorded)
+    reasons = verdict.reasons
+    if not evidence.has_history:
+        more = " Idle segments show that more was once needed." if verdict.cause == IDLE else ""
+        reasons = f"{NO_HISTORY} In that state, {reasons}{more}"
+    elif verdict.cause == IDLE:
+        reasons += " The job may need far less than it reserves: min_capacity gives that."
+    if recorded and recorded != outcome.peak_reserved and verdict.cause != UNKNOWN_CAUSE:
+        reasons += f" That is a replay; the file says that {format_size(recorded)} was reserved."
+    if evidence.recording and (blind_spot := evidence.policy.model.blind_spot()):
+        return Verdict(UNKNOWN_CAUSE, "The file cannot show whether the job failed.", blind_spot)
+    return verdict._replace(reasons=reasons)
+
+
+def _moment_in_words(question: Question, moment: Moment, event: Event) -> str:
+    evidence = question.evidence
+    if moment.failed:
+        place = f", at event {moment.event}" if evidence.has_history else ""
+        return f"When {format_size(moment.request)} failed{place}"
+    if not evidence.has_history:
+        return "In the final state"
+    if moment.event == evidence.old_blocks - 1:
+        return "When the recording began"
+    if event == "peak":
+        return f"At the peak of live data, event {moment.event}"
+    return f"At the peak, event {moment.event}" if event is None else f"After event {moment.event}"
+
+
+def _notes(question: Question, outcome: Outcome, moment: Moment, verdict: Verdict) -> list[str]:
+    evidence, notes = question.evidence, []
+    if moment.failed and verdict.cause == LIVE_DATA:
+        if evidence.held_peak.event > moment.event:
+            notes.append('To see what is live at the peak, explain the event "peak".')
+        if _is_recorded_failure(question, outcome, moment) and evidence.failures[moment.event]:
+            notes.append(
+                "The memory available is worked out from the recording. If the device is much "
+                "larger, the rest was taken outside the allocator: give its size as the capacity."
+            )
+    if evidence.failures and not outcome.failure_count:
+        notes.append("The recording ends at a failure, so the rest of the job may need more.")
+    if outcome.match and outcome.match.first_difference is not None:
+        notes.append(f"The replay departs from the recording: {outcome.match}.")
+    return notes

@@ -1,0 +1,54 @@
+"""The parts into which reserved bytes are sorted, and the rows of an explanation's tables."""
+
+from typing import NamedTuple
+
+PARTS = {
+    "live": "live data",
+    "rounding": "rounding and headers",
+    "stranded": "free, but stranded between live blocks",
+    "delayed": "waiting on a delayed free",
+    "other_pool": "cached in another pool or stream",
+    "idle": "idle, and could be given back",
+}
+OLDER = "(older than the recording)"
+
+
+class Pin(NamedTuple):
+    """A live block, and the free bytes beside it that it keeps from going back to the system."""
+
+    pinned: int
+    size: int
+    id: int
+    event: int
+    """Its row in the trace. A block that is older than the recording says so in `source`."""
+    source: str
+
+    @property
+    def place(self) -> str:
+        return self.source or f"event {self.event}"
+
+
+class Source(NamedTuple):
+    """A source line, and the live data that was allocated there."""
+
+    requested: int
+    blocks: int
+    source: str
+
+
+class PoolFree(NamedTuple):
+    """The free memory of one pool."""
+
+    free: int
+    largest: int
+    stream: int
+    private_pool: int
+    """0 for the default one."""
+    kind: str
+    """Such as `"small"` or `"large"`, if the allocator has such pools."""
+
+    @property
+    def name(self) -> str:
+        private = f"private pool {self.private_pool}" if self.private_pool else ""
+        kind = f"{self.kind} blocks" if self.kind else ""
+        return ", ".join(filter(None, (private, f"stream {self.stream}", kind)))

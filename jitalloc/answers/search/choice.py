@@ -1,0 +1,90 @@
+"""Which of the settings that were tried to recommend."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from jitalloc.policies.policy import Policy
+
+OBJECTIVES: dict[str, Callable[["Candidate"], int]] = {
+    "capacity": attrgetter("capacity"),
+    "reserved": attrgetter("peak_reserved"),
+    "retries": attrgetter("retries"),
+}
+WORTHWHILE = 0.02
+"""Sizes within this share of each other are as good as equal: another run could swap them."""
+_SLACK = {"retries": (2, 2), "system_calls": (2, 20), "peak_reserved": (1.1, 0)}
+"""For each cost: it is much worse than another if it exceeds this multiple of that, plus this."""
+
+
+class Candidate(NamedTuple):
+    """One choice of settings."""
+
+    policy: Policy
+    capacity: int
+    """The least capacity in which it was seen to run."""
+    peak_reserved: int
+    """What it reserves when it has room to spare."""
+    system_calls: int
+    """Of its run in the device's capacity if it fits there, or else in its own `capacity`."""
+    retries: int
+    """Of the same run."""
+    fits: bool | None
+    """Whether it ran in the device's capacity, if a replay can show. Needing less is no proof."""
+
+    @property
+    def line(self) -> str:
+        """The line to paste."""
+        return self.policy.line
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"policy": str(self.policy), "line": self.line}
+
+
+def changes(policy: Policy, base: Policy) -> list[str]:
+    """The names of the settings that differ."""
+    return [name for name, value in base.settings.items() if policy.settings[name] != value]
+
+
+def choose(candidates: Sequence[Candidate], base: Policy, objective: str) -> Candidate:
+    """The present settings, unless a change matters. Earlier candidates win ties."""
+    measure = OBJECTIVES[objective]
+    running = [each for each in candidates if each.fits] or list(candidates)
+    present = next((each for each in running if each.policy == base), None)
+    if present:
+        better = [each for each in running if measure(each) < measure(present) * (1 - WORTHWHILE)]
+        calm = [each for each in running if each.fits and not each.retries]
+        if not better and objective == "capacity" and present.fits and present.retries:
+            better = calm  # the device is so full that the present settings must retry
+        if not better:
+            return present
+        running = better
+    least = min(map(measure, running))
+    near = [each for each in running if measure(each) <= least * (1 + WORTHWHILE)]
+    for cost, (times, plus) in _SLACK.items():
+        lowest = min(getattr(each, cost) for each in near)
+        near = [each for each in near if getattr(each, cost) <= times * lowest + plus]
+    return min(
+        near,
+        key=lambda each: (
+            len(changes(each.policy, base)),
+            *(getattr(each, cost) for cost in _SLACK),
+            measure(each),
+        ),
+    )
+
+
+def ranked(
+    candidates: Sequence[Candidate], first: Candidate, base: Policy, objective: str
+) -> list[Candidate]:
+    """`first`, and then the others by the objective, those that fit before those that fail."""
+    measure = OBJECTIVES[objective]
+    return sorted(
+        candidates,
+        key=lambda each: (
+            each != first,
+            each.fits is False,
+            measure(each),
+            len(changes(each.policy, base)),
+        ),
+    )

@@ -1,0 +1,204 @@
+"""Small inputs that once got a wrong answer. Their right answers come with them, not from us."""
+
+import json
+
+import pytest
+
+import jitalloc as ja
+from jitalloc.cli import main
+from tests.answers.snapshots import snapshot_of
+from tests.conftest import ROOT
+from tests.events import MiB, trace_of
+
+CASES = ROOT / "tests" / "data" / "cases" / "answers"
+EXAMPLE = ROOT / "examples" / "distilgpt2-adam.json.gz"
+GiB = 1024 * MiB
+
+
+def text(answer):
+    return " ".join(str(answer).split())
+
+
+@pytest.fixture(scope="module")
+def example():
+    return ja.read_trace(EXAMPLE)
+
+
+def test_live_data_that_peaks_above_the_capacity_is_the_cause_whatever_fails_first(example):
+    found = ja.explain(example, "torch-caching", "1GiB")
+    assert found.cause == "live data"
+    assert found.verdict.startswith("Too much live data. Live data peaks at 1.51 GiB")
+    assert "No setting can help" in ja.tune(example, capacity="1GiB").advice
+
+
+def test_the_peak_of_live_data_can_be_explained_beyond_the_capacity(example):
+    found = ja.explain(example, capacity="1GiB", event="peak")
+    assert found.parts["live"] == ja.simulate(example).peak_requested
+
+
+def test_what_pytorch_recorded_defaults_to_its_allocator_and_a_table_to_paddles(example):
+    assert ja.simulate(example).policy.name == "torch-caching"
+    assert ja.simulate(trace_of("a=1")).policy.name == "paddle-buddy"
+
+
+@pytest.mark.parametrize("name", ["malloc-small-heap.rep", "glibc-frames.csv"])
+def test_the_unused_end_of_a_segment_is_not_fragmentation(name):
+    found = ja.explain(CASES / name, "paddle-buddy")
+    assert (found.cause, found.never_used > 300 * MiB) == ("setting", True)
+    assert all(pin.pinned < 10 * MiB for pin in found.pins)
+
+
+def test_the_unused_front_of_a_segment_is_not_fragmentation_either():
+    found = ja.explain(trace_of("a=1", MiB), "paddle-auto-growth chunk_size:64MiB")
+    assert (found.cause, found.never_used, found.pins) == ("setting", 63 * MiB, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "policy", "opening"),
+    [
+        ("glibc-frames.csv", None, "The trace names no allocator, so paddle-buddy is assumed."),
+        ("malloc-small-heap.rep", "tlsf", "The program used malloc; this assumes tlsf"),
+        ("npu-padding.json", "tlsf", "The program used torch-caching; this is a what-if with tlsf"),
+    ],
+)
+def test_an_allocator_that_the_program_did_not_use_is_named_first(name, policy, opening):
+    assert ja.explain(CASES / name, policy).verdict.startswith(opening)
+    assert ja.tune(CASES / name, policy).advice.startswith(opening)
+    assert ja.min_capacity(CASES / name, policy).guarantee.startswith(opening)
+
+
+def test_a_final_state_has_no_peak_need_or_saving():
+    trace = ja.read_trace(CASES / "no-history-after-peak.json")
+    found, tuning = ja.min_capacity(trace), ja.tune(trace)
+    assert (found.proven, tuning.line, len(tuning)) == (False, "", 1)
+    for words in (found.guarantee, tuning.advice, ja.explain(trace).verdict):
+        assert "no history" in words
+        assert "once" in words
+        assert "runs in" not in words
+    assert "peak reserved" not in text(ja.simulate(trace)) + text(tuning)
+
+
+def test_a_ring_of_one_entry_has_no_history_either(shared):
+    trace = ja.read_trace(shared / "traces/torch-snapshot/ring-of-one-entry.pickle")
+    assert "no history" in ja.tune(trace).advice
+
+
+def test_an_empty_snapshot_recorded_nothing():
+    found = ja.explain(CASES / "empty-snapshot.json")
+    assert (found.cause, found.verdict[:20]) == ("unknown", "Nothing was recorded")
+    assert not ja.min_capacity(CASES / "empty-snapshot.json").proven
+
+
+def test_settings_that_failed_are_not_said_to_run():
+    tuning = ja.tune(CASES / "wrapped-ring-fragmentation-oom.json")
+    assert tuning.advice.startswith("The present settings failed in 6.5 GiB. The damage was done")
+    assert (tuning.baseline.fits, tuning.line) == (False, "")
+    assert not any(candidate.fits for candidate in tuning)
+
+
+def test_blocks_older_than_the_recording_have_no_event_in_words():
+    events = trace_of("a=600 -a b=16 c=1 -c d=600", MiB)
+    trace = ja.read_trace(snapshot_of(events, "torch-caching", (2**32).__lshift__, GiB, begin=3))
+    words = text(ja.explain(trace))
+    assert "pins 584 MiB: (older than the recording)" in words
+    assert "event 0" not in words
+
+
+@pytest.mark.parametrize("name", ["memory-fraction-oom.json", "fraction-by-function.json.gz"])
+def test_a_refusal_with_room_to_spare_points_to_a_memory_fraction(name):
+    tuning, found = ja.tune(CASES / name), ja.explain(CASES / name)
+    assert "memory fraction" in tuning.advice
+    assert (tuning.line, any(candidate.fits for candidate in tuning)) == ("", False)
+    assert (found.cause, "memory fraction" in found.verdict) == ("setting", True)
+
+
+def test_a_setting_that_hides_refusals_is_named():
+    found = ja.explain(CASES / "throw-on-oom.json.gz")
+    assert (found.cause, "leaves no entry" in found.verdict) == ("unknown", True)
+    assert "leaves no entry" in text(ja.simulate(CASES / "throw-on-oom.json.gz"))
+
+
+def test_the_devices_size_is_worked_out_for_a_collection_threshold():
+    result = ja.simulate(CASES / "collection-threshold.json.gz")
+    assert (result.match.share, result.match.first_difference) == (1, None)
+    assert result.policy.settings["total_memory"] == pytest.approx(16 * GiB, 0.06)
+
+
+def test_windows_is_not_offered_expandable_segments():
+    tuning = ja.tune(CASES / "windows-fragmentation-oom.json")
+    assert not any(candidate.policy.settings["expandable_segments"] for candidate in tuning)
+    assert tuning.line.startswith("PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:")
+
+
+def test_among_near_equals_fewer_calls_win_and_a_portable_line_is_shown_too():
+    tuning = ja.tune(CASES / "cache-flush-every-step.csv", "torch-caching", "1100MiB")
+    assert tuning.line == "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    assert (tuning[0].system_calls, tuning[0].retries) == (11, 0)
+    assert "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:" in str(tuning)
+
+
+def test_a_profile_is_not_said_to_waste_little_when_the_file_says_otherwise():
+    found = ja.explain(CASES / "profile-with-earlier-cache.json")
+    assert (found.cause, "1.56 GiB was reserved" in found.verdict) == ("unknown", True)
+
+
+def test_a_private_pool_is_not_called_a_stream():
+    found = ja.explain(CASES / "graph-pool-idle.csv", "torch-caching", "1000MiB")
+    assert found.cause == "private pools"
+    assert found.free_by_pool == [(400 * MiB, 400 * MiB, 0, 1, "large")]
+
+
+def test_jax_gets_its_own_variables():
+    for answer in (ja.explain, ja.tune):
+        words = text(answer(CASES / "bfc-dump-jax-fraction.log"))
+        assert "Raise XLA_PYTHON_CLIENT_MEM_FRACTION" in words
+        assert "can help" not in words
+    assert ja.tune(CASES / "bfc-dump-jax-growth.log").line == "XLA_PYTHON_CLIENT_PREALLOCATE=true"
+
+
+def test_a_driver_that_refuses_under_the_limit_is_the_cause():
+    assert ja.explain(CASES / "bfc-dump-driver-refused.log").cause == "outside"
+    assert ja.tune(CASES / "bfc-dump-driver-refused.log").advice.startswith("The driver refused")
+
+
+def test_a_cpu_log_gets_no_gpu_variable(shared):
+    tuning = ja.tune(shared / "traces/tensorflow-bfc/cpu-cnn-oom.log.gz")
+    assert "GPU" not in json.dumps(tuning.to_dict())
+
+
+def test_a_failure_is_named_with_its_device_policy_and_stack():
+    found = ja.explain(CASES / "windows-fragmentation-oom.json")
+    assert found.stack == (("/srv/job/train.py", 31, "step"),)
+    assert "cuda:0, torch-caching" in str(found).splitlines()[0]
+    assert "/srv/job/train.py:31 in step" in str(found)
+
+
+def test_the_first_table_fits_the_cause(example):
+    for capacity, header in (("1GiB", "live blocks allocated at"), ("1.6GiB", "pins block")):
+        words = text(ja.explain(example, capacity=capacity))
+        assert words.index(header) < words.index("rounding and headers")
+
+
+def test_all_rows_are_printed_on_request(capsys):
+    stacks = [[], *([(f"job{n}.py", n + 1, "f")] for n in range(30))]
+    trace = ja.Trace(["alloc"] * 30, range(30), [MiB] * 30, stack=range(1, 31), stacks=stacks)
+    assert "25 more" in str(ja.explain(trace, "torch-caching"))
+    assert str(ja.explain(trace, "torch-caching", rows="all")).count(" in f") == 30
+    assert main(["explain", str(EXAMPLE), "--event", "peak", "--rows", "2", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["holders"]) == 2
+
+
+def test_retries_and_costly_releases_are_mentioned_with_their_line():
+    assert "Retries: 1." in text(
+        ja.explain(trace_of("a=60 -a b=70", MiB), "torch-caching", 99 * MiB)
+    )
+    trace = ja.Trace(
+        ["alloc", "free", "release"] * 30,
+        [0] * 90,
+        [30 * MiB, 0, 0] * 30,
+        stack=[0, 0, 1] * 30,
+        stacks=[[], [("train.py", 9, "step")]],
+    )
+    words = text(ja.explain(trace, "torch-caching"))
+    assert "30 of them at train.py:9 in step" in words
+    assert "makes 60 with them and 1 without" in words
