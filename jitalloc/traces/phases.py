@@ -45,8 +45,7 @@ _RULES = {
 """Patterns for a frame written as `filename|name`."""
 _PATTERNS = {mark: re.compile(rule) for mark, rule in _RULES.items()}
 _PHASES = Mark.FORWARD | Mark.BACKWARD | Mark.OPTIMIZER
-_LAYER = re.compile(r"torch/nn/modules/(?!batchnorm)\w+\.py\|__init__$")
-"""A batch norm is left out because it also makes buffers."""
+_LAYER = re.compile(r"torch/nn/modules/(\w+)\.py\|__init__$")
 _MOVE = re.compile(r"torch/nn/modules/module\.py\|_apply$")
 
 
@@ -61,7 +60,7 @@ def stack_marks(origin: Origin) -> np.ndarray:
         python = tuple(
             frame for frame, mark in zip(stack, found, strict=True) if mark and Mark.PYTHON in mark
         )
-        if python and _LAYER.search(_text(python[0])):
+        if python and _makes_weights(stack, python[0]):
             marks[number] |= Mark.PARAMETER
         move_line[number] = _move_line(python)
     if origin.format == "torch-snapshot":  # a profile has only each function's first line
@@ -93,6 +92,13 @@ def _combine(frames: list[Mark]) -> Mark:
         return mark & ~_PHASES | Mark.BACKWARD
     # The innermost decides, since an optimizer may run forward through a closure.
     return mark & ~_PHASES | next((each & _PHASES for each in distinct if each & _PHASES), 0)
+
+
+def _makes_weights(stack: Stack, innermost_python: Frame) -> bool:
+    """A batch norm also makes buffers, but not with `torch.empty`."""
+    layer = _LAYER.search(_text(innermost_python))
+    empty = any(frame.name.startswith("<built-in method empty ") for frame in stack)
+    return layer is not None and (layer[1] != "batchnorm" or empty)
 
 
 def _move_line(python: Stack) -> int:
@@ -146,6 +152,8 @@ def backward_passes(
     marked &= (
         (caller & Mark.DERIVATIVE == 0) | (caller & Mark.FORWARD == 0) | (mark & Mark.SEED != 0)
     )
+    # Old versions add gradients up outside any operator of the engine's.
+    marked[1:-1] |= marked[:-2] & marked[2:] & (mark[1:-1] == 0)
     seeds = np.flatnonzero((mark & Mark.SEED != 0) & np.append(marked[1:], False))
     seeds = seeds[(mark[seeds] & Mark.PYTHON != 0) | ~marked[seeds]]
     # A seed that the program holds on to says nothing about the end of its pass.

@@ -1,0 +1,87 @@
+"""A trace's blocks as plain columns, and those that are alive at its peak."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.traces.allocations import failed_events
+from jitalloc.traces.categories import OPTIMIZER, TEMPORARY, infer_categories, old_blocks
+from jitalloc.traces.columns import CATEGORIES
+from jitalloc.traces.lifetimes import freed_at
+from jitalloc.traces.origin import UNKNOWN
+from jitalloc.traces.phases import stack_marks
+from jitalloc.traces.stacks import source_line
+from jitalloc.traces.trace import Trace
+
+
+@dataclass(eq=False, repr=False)
+class Blocks:
+    """Each array has a row for each allocation, in order."""
+
+    trace: Trace
+
+    def __post_init__(self) -> None:
+        trace = self.trace
+        self.freed = freed_at(trace)
+        self.born = np.flatnonzero(trace.op == OP_ALLOC)
+        self.died = np.where(self.freed == UNKNOWN, len(trace), self.freed)[self.born]
+        """The event that frees it, or the trace's length."""
+        self.size, self.stack = trace.size[self.born], trace["stack"][self.born]
+        self.old = old_blocks(trace, trace.origin)
+        """How many of the first rows are older than the recording."""
+
+    @cached_property
+    def mark(self) -> np.ndarray:
+        """The `Mark` of its stack."""
+        return stack_marks(self.trace.origin)[self.stack]
+
+    @cached_property
+    def level(self) -> np.ndarray:
+        """The live bytes after each event. A request that failed counts for its own event only."""
+        length = len(self.trace)
+        failed = np.isin(self.born, failed_events(self.trace.origin))
+        change = np.bincount(self.born, self.size, length + 1)
+        change -= np.bincount(np.where(failed, self.born + 1, self.died), self.size, length + 1)
+        return np.cumsum(change[:length])
+
+    def sources(self, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
+        """The distinct source lines of some rows, and the index of each row's."""
+        stacks, index = np.unique(self.stack[rows], return_inverse=True)
+        numbers: dict[str, int] = {}
+        lines = (source_line(self.trace.origin.stacks[stack]) for stack in stacks.tolist())
+        number = np.array([numbers.setdefault(line, len(numbers)) for line in lines], np.int64)
+        return list(numbers), number[index]
+
+    def live_at(self, event: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that are alive after an event, by default the peak, and their categories."""
+        if event is None:
+            event = int(self.level.argmax()) if len(self.trace) else 0
+        refused = np.isin(self.born, failed_events(self.trace.origin)) & (self.born != event)
+        rows = np.flatnonzero((self.born <= event) & (self.died > event) & ~refused)
+        codes = infer_categories(self.trace, self.trace.origin, self.freed)[self.born]
+        codes[self._replaced_state(codes, rows, event)] = TEMPORARY
+        return rows, codes[rows]
+
+    def _replaced_state(self, codes: np.ndarray, rows: np.ndarray, event: int) -> np.ndarray:
+        """The old copies of moments, which an out-of-place update holds beside the new ones."""
+        state = codes == OPTIMIZER
+        others = self.born[~state & (codes != TEMPORARY)]
+        start = others[others <= event].max(initial=0)
+        end = others[others > event].min(initial=len(self.trace) - 1)
+        before, now, after = (
+            self.size[state & (self.born <= at) & (self.died > at)].sum()
+            for at in (start, event, end)
+        )
+        older = rows[state[rows] & (self.born[rows] <= start) & (self.died[rows] <= end)]
+        older = older[np.argsort(self.died[older])]
+        return older[np.cumsum(self.size[older]) <= now - max(before, after)]
+
+
+def live_categories(trace: Trace, event: int | None = None) -> dict[str, int]:
+    """The live bytes of each category after an event; by default, at the peak of live data."""
+    blocks = Blocks(trace)
+    rows, codes = blocks.live_at(event)
+    size = blocks.size[rows]
+    return {name: int(size[codes == code].sum()) for code, name in enumerate(CATEGORIES)}

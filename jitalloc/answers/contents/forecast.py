@@ -1,0 +1,96 @@
+"""Lengthens a leaking job by repeating its steady steps, to find the step at which it fails."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jitalloc.answers.contents.loop import Loop
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+from jitalloc.policies.policy import Policy
+from jitalloc.replay.outcome import replay
+from jitalloc.replay.run import Setup
+from jitalloc.traces.allocations import failed_events
+from jitalloc.traces.trace import Trace
+from jitalloc.units import MAX_SIZE, MiB
+
+MOST_EVENTS = 4_000_000
+"""About the most events that are added to a trace for one replay."""
+_MANY_SEGMENTS = 256 * MiB
+"""Reserved memory rises in jumps, so its trend shows only over a gain of this much."""
+
+
+class Leak(NamedTuple):
+    """The growth of one source line."""
+
+    rows: np.ndarray
+    per_step: int
+    swells: bool = False
+    """Whether its blocks grow in size, and not in number."""
+
+
+class Forecast(NamedTuple):
+    loop: Loop
+    leaks: list[Leak]
+
+    def step_of_failure(self, policy: Policy, capacity: int) -> int:
+        """The step of the first failure in a run that goes on as the steady steps did."""
+        steady, starts = self.loop.steady, self.loop.starts
+        per_step = sum(leak.per_step for leak in self.leaks)
+        # Within this many more steps, the live data alone is more than the capacity.
+        room = max(capacity - self.loop.blocks.level[starts[steady.stop] - 1], 0)
+        more = int(room // per_step) + len(steady)
+        events_a_step = (starts[steady.stop] - starts[steady.start]) / len(steady)
+        steps = steady.stop + min(more, max(int(MOST_EVENTS / events_a_step), 2))
+
+        longer, step_of = self._lengthened(steps)
+        whole = replay(Setup(longer, policy, capacity))
+        if whole.failures:
+            return int(step_of[whole.failures[0]])
+        half = replay(Setup(self._lengthened(steps // 2)[0], policy, capacity))
+        gain = whole.peak_allocated - half.peak_allocated
+        if gain >= _MANY_SEGMENTS:
+            gain = max(gain, whole.peak_reserved - half.peak_reserved)
+        rate = max(gain / (steps - steps // 2), per_step)
+        return steps + int((capacity - whole.peak_reserved) // rate)
+
+    def _lengthened(self, steps: int) -> tuple[Trace, np.ndarray]:
+        """A trace of so many steps, and the step of each of its events."""
+        loop, blocks, steady = self.loop, self.loop.blocks, self.loop.steady
+        leaking, swelling = self._leaking_and_swelling()
+        # What the recording's end frees of the leak or of the model, a longer run would keep.
+        last = len(loop.starts) - 1
+        tidied = leaking | ((loop.born_in < steady.start) & (blocks.died > blocks.born[-1]))
+        kept = (loop.died_in > last) | (tidied & (loop.died_in == last) & (loop.born_in < last - 1))
+
+        served = ~np.isin(blocks.born, failed_events(blocks.trace.origin))
+        recorded = np.flatnonzero(served & (loop.born_in < steady.stop))
+        repeated = recorded[((loop.born_in >= steady.start) & (leaking | ~kept))[recorded]]
+        shifts = np.arange(len(steady), steps - steady.start, len(steady))
+        rows = np.concatenate([recorded, np.tile(repeated, len(shifts))])
+        shift = np.concatenate([np.zeros_like(recorded), np.repeat(shifts, len(repeated))])
+        size = np.minimum(blocks.size[rows] + np.rint(swelling[rows] * shift), MAX_SIZE)
+
+        # An event keeps its place within its step, and moves by whole steps.
+        ids = np.concatenate([np.arange(len(rows)), np.flatnonzero(~kept[rows])])
+        row, allocates = rows[ids], np.arange(len(ids)) < len(rows)
+        step = np.where(allocates, loop.born_in[row], loop.died_in[row])
+        place = np.where(allocates, blocks.born[row], blocks.died[row])
+        place -= np.append(0, loop.starts)[step + 1]
+        step += shift[ids]
+        order = np.flatnonzero(step < steps)
+        order = order[np.lexsort((place[order], step[order]))]
+
+        op, ids = np.where(allocates[order], OP_ALLOC, OP_FREE), ids[order]
+        stream, pool = (blocks.trace[name][blocks.born[row[order]]] for name in ("stream", "pool"))
+        return Trace(op, ids, size[ids], stream, pool=pool), np.maximum(step[order], 0)
+
+    def _leaking_and_swelling(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each block: whether it is part of a leak, and how much larger the next step's is."""
+        born_in, size = self.loop.born_in, self.loop.blocks.size
+        leaking, swelling = np.zeros(len(size), bool), np.zeros(len(size))
+        for rows, per_step, swells in self.leaks:
+            leaking[rows] = True
+            if swells:
+                of_step = np.bincount(born_in[rows] + 1, size[rows])[born_in[rows] + 1]
+                swelling[rows] = per_step * size[rows] / np.maximum(of_step, 1)
+        return leaking, swelling

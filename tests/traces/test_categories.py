@@ -1,0 +1,201 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import jitalloc as ja
+from jitalloc.answers.contents.blocks import live_categories
+from jitalloc.traces.categories import infer_categories
+from jitalloc.traces.columns import CATEGORIES
+from jitalloc.traces.lifetimes import freed_at
+from jitalloc.traces.trace import assemble
+from tests.conftest import ROOT
+from tests.events import trace_of
+from tests.traces.pytorch import import_torch
+from tests.traces.training import Job, loss_of, small_model
+
+MEDIUM, XL = 4 * 423_183_360, 4 * 3_406_809_600
+"""The bytes of two models' parameters, from their layers' shapes."""
+
+
+def names(trace, origin=None):
+    codes = infer_categories(trace, origin or trace.origin, freed_at(trace))
+    return np.array(CATEGORIES)[codes]
+
+
+def most_held(trace):
+    """The most bytes of parameters, of gradients and of optimizer state at any one time."""
+    category, freed = names(trace), freed_at(trace)
+    most = []
+    for name in ("parameter", "gradient", "optimizer"):
+        change = np.where(category == name, trace.size, 0)
+        gone = np.flatnonzero((category == name) & (freed >= 0))
+        change[freed[gone]] = -trace.size[gone]
+        most.append(change.cumsum().max())
+    return most
+
+
+def known_bytes(model, optimizer):
+    trained = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    state = sum(value.nbytes for each in optimizer.state.values() for value in each.values())
+    return [sum(each.nbytes for each in model.parameters()), trained, state]
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+@pytest.mark.parametrize(
+    ("name", "options", "batches", "clear"),
+    [
+        ("SGD", {}, 1, "last"),
+        ("SGD", {}, 3, "first"),
+        ("SGD", {"momentum": 0.9}, 3, "last"),
+        ("AdamW", {}, 1, "first"),
+        ("AdamW", {}, 3, "last"),
+        ("AdamW", {}, 1, "before backward"),
+        ("AdamW", {"foreach": True}, 1, "in place"),
+        ("AdamW", {"fused": True}, 2, "last"),
+    ],
+)
+def test_real_training_has_its_known_bytes(stacks, name, options, batches, clear):
+    torch = import_torch()
+    with ja.record_torch("cpu", stacks=stacks) as recorder:
+        model = small_model()
+        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.1, **options)
+        for _ in range(3):
+            if clear == "first":
+                optimizer.zero_grad()
+            for _ in range(batches):
+                loss = loss_of(model)
+                if clear == "before backward":
+                    optimizer.zero_grad()
+                loss.backward()
+            optimizer.step()
+            if clear in ("last", "in place"):
+                optimizer.zero_grad(set_to_none=clear == "last")
+    assert most_held(recorder.trace) == known_bytes(model, optimizer)
+
+
+def test_frozen_layers_are_parameters_and_a_job_may_tidy_up_after_one_step():
+    torch = import_torch()
+    with ja.record_torch("cpu") as recorder:
+        model = small_model()
+        model[:2].requires_grad_(False)
+        optimizer = torch.optim.AdamW(model.parameters())
+        loss_of(model).backward()
+        optimizer.step()
+        known = known_bytes(model, optimizer)
+        del model, optimizer
+    assert most_held(recorder.trace) == known
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+def test_what_an_optimizers_closure_makes_is_not_its_state(stacks):
+    torch = import_torch()
+    with ja.record_torch("cpu", stacks=stacks) as recorder:
+        model = small_model()
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def closure():
+            optimizer.zero_grad()
+            loss_of(model).backward()
+
+        for _ in range(3):
+            optimizer.step(closure)
+    assert most_held(recorder.trace) == pytest.approx(known_bytes(model, optimizer), abs=8)
+
+
+def test_an_input_of_a_weights_size_is_no_parameter():
+    torch = import_torch()
+    model = torch.nn.Linear(64, 64)
+    with ja.record_torch("cpu") as recorder:
+        inputs = torch.randn(64, 64)
+        for _ in range(2):
+            model(inputs).sum().backward()
+    assert most_held(recorder.trace) == [0, 4 * (64 * 64 + 64), 0]
+
+
+def test_the_bundled_example_has_distilgpt2s_bytes():
+    found = live_categories(ja.read_trace(ROOT / "examples" / "distilgpt2-adam.json.gz"))
+    weights, counters = 4 * 81_912_576, 4 * 76
+    assert (found["parameter"], found["gradient"]) == (weights, weights)
+    assert found["optimizer"] == 2 * weights + counters
+
+
+@pytest.mark.parametrize(
+    ("file", "weights", "peaks_in_the_update"),
+    [
+        ("traces/torch-snapshot/lm-train-midrun", XL, True),
+        ("recordings/xl-fullstep-ctx128", XL, True),
+        ("recordings/xl-fullstep-ctx256", XL, True),
+        ("recordings/medium-training-ctx128-fp32", MEDIUM, True),
+        ("recordings/medium-training-ctx256-fp32", MEDIUM, False),
+        ("recordings/medium-training-ctx512-bf16", MEDIUM, False),
+    ],
+)
+def test_real_gpu_training_has_its_known_bytes(shared, file, weights, peaks_in_the_update):
+    trace = ja.read_trace(shared / f"{file}.pickle.gz")
+    found = live_categories(trace)
+    assert (found["parameter"], found["optimizer"]) == (weights, 2 * weights)
+    assert found["gradient"] == (weights if peaks_in_the_update else 0)
+    assert most_held(trace)[1] == weights
+    assert found["unknown"] < 0.015 * sum(found.values())
+    assert sum(found.values()) == ja.simulate(trace).peak_requested
+
+
+def test_a_snapshot_with_only_python_frames_has_the_same_categories(shared):
+    trace = ja.read_trace(shared / "recordings/xl-fullstep-ctx128.pickle.gz")
+    python = [[f for f in stack if f.filename.endswith(".py")] for stack in trace.origin.stacks]
+    origin = replace(trace.origin, stacks=tuple(map(tuple, python)))
+    assert np.array_equal(names(trace, origin), names(trace))
+
+
+def test_old_blocks_of_a_forward_only_snapshot_are_unknown(shared):
+    trace = ja.read_trace(shared / "traces/torch-snapshot/lm-small-midrun.pickle.gz")
+    assert set(names(trace)[: len(trace.origin.recording.start_blocks)]) == {"unknown"}
+    assert set(names(trace)) == {"unknown", "temporary"}
+
+
+def test_a_forward_pass_that_runs_out_of_memory_holds_activations(shared):
+    found = live_categories(ja.read_trace(shared / "recordings/diffusion-oom.pickle.gz"))
+    assert found["activation"] > 0.99 * sum(found.values())
+    assert found["gradient"] == 0  # its forward pass takes derivatives, which are no gradients
+
+
+def one_step(job):
+    blocks = {"activation": job.alloc(300, "forward"), "temporary": job.alloc(100, "forward")}
+    job.free(blocks["temporary"])
+    seed = job.alloc(4, "seed")
+    blocks["gradient"] = job.alloc(100, "backward")
+    job.free(blocks["activation"], seed)
+    return blocks
+
+
+def test_each_block_of_a_step_gets_its_category():
+    job = Job()
+    expected = {"parameter": job.alloc(100, "main"), "unknown": job.alloc(100, "main")}
+    expected |= one_step(job) | {"optimizer": job.alloc(100, "update")}
+    assert names(job.trace())[list(expected.values())].tolist() == list(expected)
+
+
+def test_a_backward_pass_that_is_cut_short_shows_no_gradients():
+    job = Job()
+    job.alloc(300, "forward"), job.alloc(4, "seed"), job.alloc(100, "backward")
+    assert names(job.trace()).tolist() == ["activation", "unknown", "unknown"]
+
+
+def test_a_forward_pass_that_is_cut_short_follows_the_earlier_steps():
+    job = Job()
+    job.free(one_step(job)["gradient"])
+    last = job.alloc(300, "forward")
+    assert names(job.trace())[last] == "activation"
+
+
+@pytest.mark.parametrize("script", ["a=1 b=2 -a", "release"])
+def test_without_stacks_everything_is_unknown(script):
+    assert set(names(trace_of(script))) == {"unknown"}
+
+
+def test_a_category_column_is_believed():
+    trace = assemble(
+        {"op": [0], "id": [1], "size": [8], "category": [2]}, ja.Trace([], [], []).origin
+    )
+    assert live_categories(trace)["gradient"] == 8
