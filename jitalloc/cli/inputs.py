@@ -44,13 +44,15 @@ def source(file: str) -> Any:
     return sys.stdin.buffer
 
 
-def trace_and_policy(arguments: Namespace) -> tuple["Events", "ja.Policy | None"]:
+def trace_and_policy(
+    arguments: Namespace, trace: "Events | None" = None
+) -> tuple["Events", "ja.Policy | None"]:
     """The policy is None if neither `--policy` nor `--set` is given."""
     from jitalloc.replay.question import ask
 
     load_plugins(arguments)
     policy = arguments.policy and ja.policy(arguments.policy)  # refuse a bad name before reading
-    trace = read(arguments, arguments.file)
+    trace = read(arguments, arguments.file) if trace is None else trace
     for text in arguments.set:
         policy = ja.policy(policy or ask(trace).named, text)
     return trace, policy

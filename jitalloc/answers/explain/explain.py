@@ -15,6 +15,7 @@ from jitalloc.answers.explain.explanation import (
     Verdict,
 )
 from jitalloc.answers.explain.verdict import Judge, Room
+from jitalloc.answers.messages.reading import trace_or_message
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.evidence import NO_HISTORY, NOTHING_RECORDED
@@ -42,8 +43,14 @@ def explain(
     `event` chooses another moment: an event's index, or `"peak"` for the peak of live data. `rows`
     is how many rows each table keeps and prints, or `"all"`. For a recording of a failure, give the
     device's size as `capacity` to learn whether memory taken outside the allocator was the cause.
+
+    `trace` may also be the text of an out-of-memory error, the exception, or a log that has it. The
+    verdict is then what its numbers support, and the other arguments are not used.
     """
-    return explain_question(ask(trace, policy, capacity, start), event, rows)
+    given = trace_or_message(trace)
+    if isinstance(given, Explanation):
+        return given
+    return explain_question(ask(given, policy, capacity, start), event, rows)
 
 
 def explain_question(question: Question, event: Event = None, rows: Rows = None) -> Explanation:

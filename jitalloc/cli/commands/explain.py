@@ -16,5 +16,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
+    from jitalloc.answers.messages.reading import trace_or_message
+
+    given = None
+    if not arguments.stream:
+        given = trace_or_message(inputs.source(arguments.file), inputs.device(arguments))
+    if isinstance(given, Answer):
+        return given
     chosen = {name: getattr(arguments, name) for name in ("start", "event", "rows")}
-    return ja.explain(*inputs.trace_and_policy(arguments), arguments.capacity, **chosen)
+    return ja.explain(*inputs.trace_and_policy(arguments, given), arguments.capacity, **chosen)

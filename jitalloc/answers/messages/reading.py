@@ -1,0 +1,32 @@
+"""Tells the text of an error from a trace, in what `explain` is given."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from jitalloc.answers.messages.message import MessageExplanation, any_message, as_file, only_message
+from jitalloc.errors import TraceError
+from jitalloc.files.source import Source
+
+if TYPE_CHECKING:
+    from jitalloc.traces.trace import Trace
+
+
+def trace_or_message(
+    given: Any, device: int | str | None = None
+) -> "Trace | MessageExplanation | Any":
+    """The trace in a file, or else the explanation of its message. Anything else is returned."""
+    given = as_file(given)
+    is_file = hasattr(given, "read") and hasattr(given, "close") and not hasattr(given, "schema")
+    if not (is_file or isinstance(given, str | os.PathLike)):
+        return given
+    with Source(given) as source:
+        if explanation := only_message(source):
+            return explanation
+        from jitalloc.formats.registry import format_to_read  # imports Numba
+
+        try:
+            return format_to_read(source).read(source, device)
+        except TraceError:
+            if explanation := any_message(source):
+                return explanation
+            raise
