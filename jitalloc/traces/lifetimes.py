@@ -19,6 +19,28 @@ def freed_at(trace: Chunk) -> np.ndarray:
     return freed
 
 
+def born_at(trace: Chunk) -> np.ndarray:
+    """For each event, the event that allocates its block. A release has its own number."""
+    freed, born = freed_at(trace), np.arange(len(trace))
+    made = np.flatnonzero(freed != UNKNOWN)
+    born[freed[made]] = made
+    return born
+
+
+def pair_equals(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of pairs of equal rows: each value's first with its first, and so on."""
+    rows = np.concatenate([left, right])
+    kind = np.unique(rows, return_inverse=True, axis=0 if rows.ndim > 1 else None)[1].ravel()
+    keys = []
+    for side in np.split(kind, [len(left)]):
+        order = np.argsort(side, kind="stable")
+        rank = np.empty_like(order)
+        rank[order] = np.arange(len(side)) - np.searchsorted(side[order], side[order])
+        keys.append(side * len(rows) + rank)
+    _, in_left, in_right = np.intersect1d(*keys, assume_unique=True, return_indices=True)
+    return in_left, in_right
+
+
 def still_live(trace: Chunk) -> np.ndarray:
     """The allocations that the trace never frees, in order."""
     allocated_at = np.full(trace.links.slots, UNKNOWN, np.int64)

@@ -15,10 +15,13 @@ from jitalloc.traces.allocations import allocation_table
 from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Frame, Origin
+from jitalloc.traces.reshape.join import Concatenation, Interleaving
 from jitalloc.traces.reshape.recipe import Recipe
+from jitalloc.traces.reshape.repeat import Repetition
 from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, joined
 from jitalloc.traces.reshape.select import Rescaled, Without, choose
 from jitalloc.traces.reshape.window import Window
+from jitalloc.traces.summary import Summary, summarise
 from jitalloc.traces.table import columns_of, is_table
 
 STRAY_FREES = "dropped frees of blocks that the trace never saw allocated"
@@ -51,6 +54,10 @@ class _Data(Generic[Result]):
         trace = self._whole()
         return allocation_table(trace, trace.origin, live_at)
 
+    def summary(self) -> Summary:
+        """The sizes, lifetimes and peak of live data. A stream is read once, a chunk at a time."""
+        return summarise(self)
+
     def without(self, mask: Any = None, *, source: Names = None, category: Names = None) -> Result:
         """The same events, less some allocations and their frees.
 
@@ -68,6 +75,31 @@ class _Data(Generic[Result]):
         The other arguments choose blocks as in `without`; the default is every block.
         """
         return self._made(Rescaled(self, factor, choose(mask, source, category)))
+
+    def repeat(self, count: int, *, keep: bool = False) -> "Repeated":
+        """A stream of these events `count` times, with the same live data each time.
+
+        Starting blocks that are never freed are allocated once. A block that is live at the end
+        takes the place of an equal starting block that was freed. Any other is freed before the
+        next repetition, unless `keep` is true: then such blocks pile up, as in a leak.
+        """
+        return Repeated(Repetition(self, count, keep))
+
+    def concat(self, *others: "Events", keep: bool = False) -> "Events":
+        """This trace and then each of the others, with times and steps that carry on.
+
+        The blocks that a trace leaves live are freed before the next begins, unless `keep` is
+        true. The result is a `Stream` if any of the traces is one.
+        """
+        return _joined(Concatenation(self, *_checked(others), keep=keep))
+
+    def interleave(self, *others: "Events", by: str = "events", burst: int = 1) -> "Events":
+        """The traces at once, as tenants of one allocator that take turns.
+
+        A turn is `burst` events. With `by="time"` it is `burst` microseconds, and each trace's
+        times count from its own start. The result is a `Stream` if any of the traces is one.
+        """
+        return _joined(Interleaving(self, *_checked(others), by=by, burst=burst))
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save as `.parquet`, which keeps everything, or as `.csv` or `.csv.gz`."""
@@ -258,8 +290,41 @@ class Reshaped(Stream):
         return self._recipe.chunks()
 
 
+class Repeated(Reshaped):
+    """A trace `count` times. Each repetition after the first is the same `period` events, but for
+    their ids, times and steps. It holds one repetition in memory."""
+
+    _recipe: Repetition
+
+    @property
+    def count(self) -> int:
+        return self._recipe.count
+
+    @property
+    def period(self) -> int:
+        return self._recipe.period.length
+
+    @property
+    def repeatable(self) -> bool:
+        return True
+
+
 Events = Trace | Stream
 """What a replay reads: iterating either one gives its chunks."""
+
+
+def _checked(traces: Sequence[Any]) -> Sequence[Events]:
+    for trace in traces:
+        if not isinstance(trace, Events):
+            raise ArgumentError(
+                f"only a trace or a stream can be joined, not {type(trace).__name__}"
+            )
+    return traces
+
+
+def _joined(recipe: Recipe) -> Events:
+    in_memory = all(isinstance(source, Trace) for source in recipe.sources)
+    return Reshaped(recipe).load() if in_memory else Reshaped(recipe)
 
 
 def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
@@ -278,8 +343,7 @@ def _write(trace: Any, path: str | os.PathLike[str]) -> None:
 
 def join_chunks(chunks: Iterable[Chunk], origin: Origin) -> Trace:
     """All the chunks of one `Linker` as one trace."""
-    parts = list(chunks) or [Linker(Places()).link(dict.fromkeys(("op", "id", "size"), ()))]
-    whole = joined(parts)
+    whole = joined(list(chunks))
     whole = changed(whole, {"id": whole.id.astype(np.int64, copy=False)})
     return Trace.__new__(Trace)._fill(whole, origin)
 

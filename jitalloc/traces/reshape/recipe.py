@@ -112,14 +112,18 @@ def old_blocks(origin: Origin) -> int:
     return len(origin.recording.start_blocks) if origin.recording else 0
 
 
+def allocator_of(origin: Origin) -> Recording | None:
+    """The part of a recording that holds for other events than its own."""
+    recording = origin.recording
+    return recording and Recording(recording.allocator, recording.settings, missing=MISSING)
+
+
 def reshaped(origin: Origin, note: str, start_blocks: np.ndarray, uses: np.ndarray) -> Origin:
     """The origin of a trace that was made from another. It keeps the allocator and settings."""
-    notes, recording = [*origin.notes, note], origin.recording
+    notes, recording = [*origin.notes, note], allocator_of(origin)
     if recording:
-        if recording.missing != MISSING:
-            notes.append(NO_ADDRESSES)
-        allocator, settings = recording.allocator, recording.settings
-        recording = Recording(allocator, settings, start_blocks=start_blocks, missing=MISSING)
+        recording = replace(recording, start_blocks=start_blocks)
+        notes += [] if NO_ADDRESSES in notes else [NO_ADDRESSES]
     return replace(origin, recording=recording, notes=tuple(notes), uses=uses)
 
 

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jitalloc.traces.chunk import Chunk, Links
+from jitalloc.engine.ops import OP_FREE
+from jitalloc.traces.chunk import Chunk, Linker, Links
+from jitalloc.traces.column_names import EVENT
+from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Stack
 
 
@@ -26,8 +29,18 @@ def changed(chunk: Chunk, columns: Mapping[str, np.ndarray | None]) -> Chunk:
     return Chunk({name: new for name, new in merged.items() if new is not None}, chunk.links)
 
 
+def frees_of(allocations: Chunk) -> Chunk:
+    """A free of each of these blocks."""
+    count = len(allocations)
+    columns = {"op": np.full(count, OP_FREE, np.uint8), "size": np.zeros(count, np.int64)}
+    kept = {name: allocations[name] for name in ("id", "stream") if name in allocations.columns}
+    return Chunk(columns | kept, allocations.links)
+
+
 def joined(chunks: Sequence[Chunk]) -> Chunk:
-    """One or more chunks of one trace, in order, as one."""
+    """Chunks of one trace, in order, as one."""
+    if len(chunks) < 2:
+        return chunks[0] if chunks else Linker(Places()).link(dict.fromkeys(EVENT, ()))
     names = dict.fromkeys(name for chunk in chunks for name in chunk.columns)
     columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}
     links = [chunk.links for chunk in chunks]

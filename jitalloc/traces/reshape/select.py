@@ -130,7 +130,7 @@ class _Categories:
 
     def of(self, chunk: Chunk, first: int) -> np.ndarray:
         if first == 0 and "category" not in chunk.columns:
-            self._inferred = category_codes(joined(list(self._source)), self._source.origin)
+            self._inferred = category_codes(joined(list(iter(self._source))), self._source.origin)
         if self._inferred is None:
             return chunk["category"]
         return self._inferred[first : first + len(chunk)]

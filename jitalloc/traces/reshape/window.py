@@ -51,7 +51,7 @@ class Window(Recipe):
                 min(max(end - first, 0), len(chunk)) for end in (self._start, self._stop)
             )
             if start:
-                live = _live_after(live, Part(take(chunk, slice(start)), first + np.arange(start)))
+                live = live_after(live, Part(take(chunk, slice(start)), first + np.arange(start)))
             if start < stop:
                 yield from self._carried(live)
                 yield Part(take(chunk, slice(start, stop)), first + np.arange(start, stop))
@@ -68,7 +68,7 @@ class Window(Recipe):
             yield Part(changed(take(live.chunk, ~failed), {"step": None}), live.event[~failed])
 
 
-def _live_after(live: Part | None, more: Part) -> Part:
+def live_after(live: Part | None, more: Part) -> Part:
     """The allocations that are live after `more`, given those that were live before it."""
     if live is not None:
         more = Part(joined([live.chunk, more.chunk]), np.concatenate([live.event, more.event]))

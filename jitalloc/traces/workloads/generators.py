@@ -1,5 +1,6 @@
 """The endless event generators behind `workloads`. They give slots directly, which serve as ids."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -193,15 +194,20 @@ def _serve(
 
 
 def synthetic(sizes: Draw, lifetimes: Draw, rng: np.random.Generator) -> Batches:
-    count = CHUNK // 2
+    return living((sizes(rng, CHUNK // 2), lifetimes(rng, CHUNK // 2)) for _ in itertools.count())
+
+
+def living(blocks: Iterator[tuple[np.ndarray, np.ndarray]]) -> Batches:
+    """The events of blocks that come in batches of sizes and lifetimes."""
     queue = np.zeros((0, 2), np.int64)
     now = live = 0
-    while True:
+    for sizes, lifetimes in blocks:
+        count = len(sizes)
         if len(queue) < live + count:
             slots = np.arange(len(queue), 2 * (live + count)) + 1
             queue = np.concatenate([queue, np.column_stack([slots, slots])])
         out = _columns(2 * count + live)
-        rows, live = _live_out(out, queue, live, now, sizes(rng, count), lifetimes(rng, count))
+        rows, live = _live_out(out, queue, live, now, sizes, lifetimes)
         yield _batch(out, rows, len(queue) + 1)
         now += count
 

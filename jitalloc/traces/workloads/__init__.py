@@ -4,6 +4,7 @@ Each returns a `Stream` that can be replayed many times. A worker generates its 
 same arguments give the same events, and a shorter workload is the start of a longer one.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,13 +13,15 @@ import numpy as np
 
 from jitalloc.errors import ArgumentError
 from jitalloc.support.arguments import whole_number
-from jitalloc.traces import generators
 from jitalloc.traces.chunk import Chunk, Links
 from jitalloc.traces.origin import Origin
-from jitalloc.traces.trace import Stream
+from jitalloc.traces.reshape.recipe import allocator_of
+from jitalloc.traces.trace import Events, Stream, Trace
+from jitalloc.traces.workloads import generators
+from jitalloc.traces.workloads.fit import fit
 from jitalloc.units import MAX_SIZE, KiB, MiB, Size, parse_size
 
-__all__ = ["crowded", "serving", "steady", "synthetic", "ties", "training"]
+__all__ = ["crowded", "like", "serving", "steady", "synthetic", "ties", "training"]
 
 Distribution = Any
 """A number; a sequence to draw from; a function `(rng, count)`; or a frozen SciPy distribution."""
@@ -101,6 +104,27 @@ def synthetic(
     return Workload("synthetic", events, seed, partial(generators.synthetic, *draws))
 
 
+def like(trace: Events, events: int = 1_000_000, seed: int = 0) -> "Workload":
+    """Blocks with the sizes and lifetimes of a trace's, drawn together in a random order.
+
+    The trace's lasting blocks are made once. Small blocks move further from their place in the
+    trace than large ones, which keeps its phases and its peak of live data. The allocator and its
+    settings are kept; streams, private pools, stacks and releases are not.
+    """
+    if not isinstance(trace, Events):
+        raise ArgumentError(
+            f"like takes a Trace, as read_trace returns, not {type(trace).__name__}"
+        )
+    whole = trace if isinstance(trace, Trace) else trace.load()
+    workload, origin = Workload("fitted", events, seed, fit(whole)), whole.origin
+    workload.origin = Origin(
+        f"a workload like {origin.source}",
+        recording=allocator_of(origin),
+        framework=origin.framework,
+    )
+    return workload
+
+
 def _churn(name: str, events: int, seed: int, live: int, sizes: Distribution) -> "Workload":
     live = whole_number(live, "live", 1, _MAX_LIVE)
     return Workload(name, events, seed, partial(generators.churn, live, _Draw("size", sizes)))
@@ -155,6 +179,10 @@ class _Draw:
         return values.astype(np.int64)
 
 
+def _checked_seed(seed: int) -> int:
+    return whole_number(seed, "seed", most=1 << 128)
+
+
 class Workload(Stream):
     """A stream that is generated from a seed."""
 
@@ -162,13 +190,15 @@ class Workload(Stream):
         self, name: str, events: int, seed: int, generate: Callable[..., Iterator[Any]]
     ) -> None:
         super().__init__(generate, whole_number(events, "events"))
-        self._name, self._generate = name, generate
-        self.seed = whole_number(seed, "seed", most=1 << 128)
+        self._generate = generate
+        self.seed = _checked_seed(seed)
         self.origin = Origin(source=f"the {name} workload")
 
     def with_seed(self, seed: int) -> "Workload":
         """The same workload with other random numbers."""
-        return Workload(self._name, len(self), seed, self._generate)
+        other = copy.copy(self)
+        other.seed = _checked_seed(seed)
+        return other
 
     def __iter__(self) -> Iterator[Chunk]:
         left = len(self)

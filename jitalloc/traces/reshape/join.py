@@ -1,0 +1,197 @@
+"""Several traces on one device: one after another, or interleaved."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.support.arguments import whole_number
+from jitalloc.traces.chunk import Chunk, Linker
+from jitalloc.traces.columns import Places
+from jitalloc.traces.origin import UNKNOWN, Origin, Stack
+from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, old_blocks, reshaped
+from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, frees_of, joined, take
+from jitalloc.traces.reshape.window import live_after
+
+_POOLS_EACH = 1 << 32
+
+
+class _Join(Recipe):
+    """The traces share the device and its streams. Each has its own ids and private pools."""
+
+    def __init__(self, *sources: Source) -> None:
+        super().__init__(*sources)
+        self._table = StackTable()
+        self._numbers = [np.empty(0, np.int64) for _ in sources]
+
+    def events(self) -> int | None:
+        lengths = [known_length(source) for source in self.sources]
+        return None if None in lengths else sum(filter(None, lengths))
+
+    def stacks(self) -> tuple[Stack, ...]:
+        for number in range(len(self.sources)):
+            self._stack_numbers(number)
+        return self._table.stacks
+
+    def _stack_numbers(self, number: int) -> np.ndarray:
+        known = self._numbers[number]
+        new = self._table.numbers(self.sources[number].origin.stacks[len(known) :])
+        self._numbers[number] = np.concatenate([known, new])
+        return self._numbers[number]
+
+    def _read(self, number: int) -> Iterator[Part]:
+        first = 0
+        for chunk in filter(len, self.sources[number]):
+            own = {"id": chunk.links.slot.astype(np.int64) * len(self.sources) + number}
+            if "stack" in chunk.columns:
+                own["stack"] = self._stack_numbers(number)[chunk["stack"]]
+            if "pool" in chunk.columns:
+                own["pool"] = chunk["pool"] + (chunk["pool"] > 0) * (number * _POOLS_EACH)
+            yield Part(changed(chunk, own), first + np.arange(len(chunk)), number)
+            first += len(chunk)
+
+    def chunks(self) -> Iterator[Chunk]:
+        linker = Linker(Places())
+        for chunk in super().chunks():
+            yield linker.link(columns_in(chunk))
+
+    def origin(self) -> Origin:
+        origins = [source.origin for source in self.sources]
+        recorded = [origin.recording for origin in origins if origin.recording]
+        notes = list(dict.fromkeys(note for origin in origins for note in origin.remarks()))
+        if len({repr((each.allocator, sorted(each.settings.items()))) for each in recorded}) > 1:
+            notes.append("The traces' allocators or settings differ; the first one's are kept.")
+
+        def agreed(name: str) -> str:
+            values = {getattr(origin, name) for origin in origins}
+            return values.pop() if len(values) == 1 else ""
+
+        shared = Origin(
+            " + ".join(dict.fromkeys(origin.source for origin in origins)),
+            agreed("format"),
+            agreed("device"),
+            recording=recorded[0] if recorded else None,
+            notes=tuple(notes),
+            framework=agreed("framework"),
+        )
+        return reshaped(shared, self.note(), self.start_blocks(), self.uses())
+
+
+class _Clock:
+    """Moves the times or steps of a trace, so that its first is `start`."""
+
+    def __init__(self, name: str, start: int | None) -> None:
+        self._name, self._start = name, start
+        self._shift: int | None = None
+        self.last = UNKNOWN if start is None else start - 1
+
+    def moved(self, chunk: Chunk) -> Chunk:
+        values = chunk[self._name]
+        if self._name not in chunk.columns or not (known := values != UNKNOWN).any():
+            return chunk
+        if self._shift is None:
+            self._shift = 0 if self._start is None else self._start - int(values[known.argmax()])
+        values = np.where(known, np.maximum(values + self._shift, 0), UNKNOWN)
+        self.last = max(self.last, int(values.max()))
+        return changed(chunk, {self._name: values})
+
+
+class Concatenation(_Join):
+    def __init__(self, *sources: Source, keep: bool) -> None:
+        super().__init__(*sources)
+        self._keep = keep
+
+    def note(self) -> str:
+        fate = "stay live" if self._keep else "are freed before the next begins"
+        return f"{len(self.sources)} traces run in turn. The blocks that each leaves {fate}."
+
+    def events(self) -> int | None:
+        return super().events() if self._keep else None
+
+    def start_blocks(self) -> np.ndarray:
+        recording = self.sources[0].origin.recording
+        return recording.start_blocks if recording else np.empty(0, np.int64)
+
+    def parts(self) -> Iterator[Part]:
+        time, step = _Clock("time", None), _Clock("step", None)
+        for number in range(len(self.sources)):
+            live, events = None, 0
+            for part in self._read(number):
+                yield part._replace(chunk=time.moved(step.moved(part.chunk)))
+                events += len(part.event)
+                if not self._keep and number + 1 < len(self.sources):
+                    live = live_after(live, part)
+            if live is not None:
+                ends = {"time": time.last, "step": step.last}
+                columns = {name: np.full(len(live.event), last) for name, last in ends.items()}
+                frees = changed(frees_of(live.chunk), columns)
+                yield Part(frees, np.full(len(frees), events), number)
+            time, step = _Clock("time", time.last + 1), _Clock("step", step.last + 1)
+
+
+class _Waiting(NamedTuple):
+    """Events of one trace that have been read, and the turn at which each is due."""
+
+    chunk: Chunk
+    event: np.ndarray
+    turn: np.ndarray
+
+    def take(self, rows: slice) -> "_Waiting":
+        return _Waiting(take(self.chunk, rows), self.event[rows], self.turn[rows])
+
+
+class Interleaving(_Join):
+    def __init__(self, *sources: Source, by: str, burst: int) -> None:
+        super().__init__(*sources)
+        if by not in ("events", "time"):
+            raise unknown_name("order", by, ("events", "time"))
+        self._by_time, self._burst = by == "time", whole_number(burst, "burst", 1)
+
+    def note(self) -> str:
+        unit = "microseconds" if self._by_time else "events"
+        return f"{len(self.sources)} traces share a device, in turns of {unit}: {self._burst:,}."
+
+    def start_blocks(self) -> np.ndarray:
+        recordings = filter(None, (source.origin.recording for source in self.sources))
+        return np.concatenate([np.empty(0, np.int64), *(each.start_blocks for each in recordings)])
+
+    def _turns(self, number: int) -> Iterator[_Waiting]:
+        """Blocks that are older than their trace come before every turn."""
+        origin = self.sources[number].origin
+        old, clock, latest = old_blocks(origin), _Clock("time", 0), 0
+        for chunk, event, _ in self._read(number):
+            due = event - old
+            if self._by_time:
+                chunk = changed(chunk, {"time": np.where(due < 0, UNKNOWN, chunk["time"])})
+                chunk = clock.moved(chunk)
+                if clock.last == UNKNOWN and due[-1] >= 0:
+                    raise ArgumentError(f"{origin.source} has no times to interleave it by")
+                due = np.maximum.accumulate(np.maximum(chunk["time"], latest))
+                latest = int(due[-1])
+            yield _Waiting(chunk, event, np.where(event < old, -1, due // self._burst))
+
+    def parts(self) -> Iterator[Part]:
+        readers = [self._turns(number) for number in range(len(self.sources))]
+        waiting = {
+            n: rows for n, reader in enumerate(readers) for rows in itertools.islice(reader, 1)
+        }
+        while waiting:
+            # Nothing that is still unread can come before the end of the rows that end first.
+            last, ending = min((rows.turn[-1], number) for number, rows in waiting.items())
+            ready = {}
+            for number, rows in waiting.items():
+                count = np.searchsorted(rows.turn, last, "right" if number <= ending else "left")
+                ready[number], waiting[number] = (
+                    rows.take(slice(count)),
+                    rows.take(slice(count, None)),
+                )
+            chunks, events, turns = zip(*ready.values(), strict=True)
+            order = np.argsort(np.concatenate(turns), kind="stable")
+            source = np.repeat(list(ready), [len(event) for event in events])
+            yield Part(take(joined(chunks), order), np.concatenate(events)[order], source[order])
+            if (following := next(readers[ending], None)) is None:
+                del waiting[ending]
+            else:
+                waiting[ending] = following

@@ -1,0 +1,132 @@
+"""A trace again and again, with the same live data in each repetition."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.support.arguments import MAX_COUNT, whole_number
+from jitalloc.traces.chunk import Chunk, Linker
+from jitalloc.traces.columns import Places
+from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
+from jitalloc.traces.origin import UNKNOWN, Origin
+from jitalloc.traces.reshape.recipe import Recipe, Source, old_blocks, reshaped
+from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, take
+from jitalloc.units import format_size
+
+_CHUNK = 1 << 17
+_MAX_USES = 10_000_000
+"""Uses are held in memory, even for a stream."""
+_CLOCKS = ("time", "step")
+
+
+class Period:
+    """The first two repetitions of a trace. Each later one is the second, moved on.
+
+    The trace's *old* blocks are its starting blocks, or else all before its first free. A *seam*
+    before each later repetition brings the live blocks back to the old ones. An old block that was
+    freed is replaced by an equal block that survived, or else is allocated again. The other
+    survivors are freed, unless they are to be kept. A block's id is the event that allocates it.
+    """
+
+    def __init__(self, trace: Chunk, origin: Origin, keep: bool) -> None:
+        events, made = np.arange(len(trace)), trace.op == OP_ALLOC
+        self.old = old = old_blocks(origin) or int(np.append(made, False).argmin())
+        never = freed_at(trace) == UNKNOWN
+        gone, survivors = events[:old][~never[:old]], events[old:][(made & never)[old:]]
+        kinds = np.column_stack([trace["size"], trace["stream"], trace["pool"]])
+        replaced, heirs = pair_equals(kinds[gone], kinds[survivors])
+        again, extra = np.delete(gone, replaced), np.delete(survivors, heirs)
+        replaced, heirs = gone[replaced], survivors[heirs]
+        self.extra_bytes = sum(trace.size[extra].tolist())
+        freed = extra[: 0 if keep else None]
+        self.length = len(freed) + len(again) + len(trace) - old
+
+        self.second_id = np.where(events < old, events, events + self.length)
+        """For each allocation, the block that stands for it in the second repetition."""
+        self.second_id[replaced] = heirs
+        self.second_id[again] = len(trace) + len(freed) + np.arange(len(again))
+        self.lasting = (events < old) & never
+
+        asked = trace["free_requested"].copy()
+        later = np.where(asked == UNKNOWN, UNKNOWN, np.maximum(asked, old) + self.length)
+        asked[heirs] = np.where(asked[heirs] == UNKNOWN, later[replaced], asked[heirs])
+        later[heirs] = np.where(asked[heirs] == UNKNOWN, UNKNOWN, asked[heirs] + self.length)
+        born = born_at(trace)
+        self.first = changed(trace, {"id": born, "free_requested": asked, "address": None})
+        second = changed(self.first, {"id": self.second_id[born], "free_requested": later})
+
+        self.strides = {"id": self.length, "free_requested": self.length}
+        seam = joined([frees_of(take(self.first, freed)), take(second, again)])
+        body = take(second, slice(old, None))
+        for name in set(_CLOCKS) & set(trace.columns):
+            known = body[name][body[name] != UNKNOWN]
+            self.strides[name] = stride = int(np.ptp(known)) + 1 if len(known) else 0
+            body = changed(body, {name: _moved(body[name], stride)})
+            seam = changed(
+                seam, {name: np.full(len(seam), body[name][0] if len(body) else UNKNOWN)}
+            )
+        self.second = joined([seam, body])
+
+    def columns(self, repetitions: range) -> dict[str, np.ndarray]:
+        """The events of some of the later repetitions. The second has the number 1."""
+        shifts = np.repeat(np.arange(repetitions.start, repetitions.stop) - 1, self.length)
+        tiled = {name: np.tile(self.second[name], len(repetitions)) for name in self.second.columns}
+        moving = {name: stride for name, stride in self.strides.items() if name in tiled}
+        return tiled | {name: _moved(tiled[name], shifts * by) for name, by in moving.items()}
+
+
+def _moved(column: np.ndarray, by: np.ndarray | int) -> np.ndarray:
+    return np.where(column == UNKNOWN, UNKNOWN, column + by)
+
+
+class Repetition(Recipe):
+    def __init__(self, source: Source, count: int, keep: bool) -> None:
+        super().__init__(source)
+        self.count, self._keep = whole_number(count, "count", 1, MAX_COUNT >> 30), keep
+
+    @cached_property
+    def period(self) -> Period:
+        return Period(joined(list(iter(self.sources[0]))), self.sources[0].origin, self._keep)
+
+    def events(self) -> int:
+        return len(self.period.first) + (self.count - 1) * self.period.length
+
+    def note(self) -> str:
+        words, extra = f"The trace runs {self.count:,} times.", self.period.extra_bytes
+        if not extra or self.count == 1:
+            return words
+        fate = "stays live" if self._keep else "is freed before the next; keep=True keeps it"
+        return f"{words} Each time leaves {format_size(extra)} of new blocks, which {fate}."
+
+    def chunks(self) -> Iterator[Chunk]:
+        linker, period = Linker(Places(self.sources[0].origin.source)), self.period
+        later, together = range(1, self.count), max(_CHUNK // max(period.length, 1), 1)
+
+        def linked(columns: dict[str, np.ndarray]) -> Chunk:
+            asked = np.minimum(columns["free_requested"], self.events())
+            return linker.link(columns | {"free_requested": asked})
+
+        yield linked(columns_in(period.first))
+        for first in range(0, len(later) if period.length else 0, together):
+            yield linked(period.columns(later[first : first + together]))
+
+    def origin(self) -> Origin:
+        period, origin = self.period, self.sources[0].origin
+        start_blocks = period.first.size[: old_blocks(origin)]
+        made = reshaped(origin, self.note(), start_blocks, origin.uses[:0])
+        if len(origin.uses) * self.count > _MAX_USES:
+            note = f"The uses of its blocks are left out: there would be over {_MAX_USES:,}."
+            return replace(made, notes=(*made.notes, note))
+        return replace(made, uses=self.uses()) if len(origin.uses) else made
+
+    def uses(self) -> np.ndarray:
+        period, first = self.period, self.sources[0].origin.uses
+        later = np.tile(first, self.count - 1)
+        shifts = np.repeat(np.arange(self.count - 1) * period.length, len(first))
+        later["event"] = np.maximum(later["event"], period.old) + period.length + shifts
+        shifts[period.lasting[later["allocation"]]] = 0
+        later["allocation"] = period.second_id[later["allocation"]] + shifts
+        return np.concatenate([first, later])
