@@ -37,7 +37,7 @@ def pair_equals(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.nda
         rank = np.empty_like(order)
         rank[order] = np.arange(len(side)) - np.searchsorted(side[order], side[order])
         keys.append(side * len(rows) + rank)
-    _, in_left, in_right = np.intersect1d(*keys, assume_unique=True, return_indices=True)
+    _, in_left, in_right = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
     return in_left, in_right
 
 

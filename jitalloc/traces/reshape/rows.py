@@ -32,9 +32,9 @@ def changed(chunk: Chunk, columns: Mapping[str, np.ndarray | None]) -> Chunk:
 def frees_of(allocations: Chunk) -> Chunk:
     """A free of each of these blocks."""
     count = len(allocations)
-    columns = {"op": np.full(count, OP_FREE, np.uint8), "size": np.zeros(count, np.int64)}
-    kept = {name: allocations[name] for name in ("id", "stream") if name in allocations.columns}
-    return Chunk(columns | kept, allocations.links)
+    columns = {name: allocations[name] for name in allocations.columns if name in ("id", "stream")}
+    columns["op"], columns["size"] = np.full(count, OP_FREE, np.uint8), np.zeros(count, np.int64)
+    return Chunk(columns, allocations.links)
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:
