@@ -7,6 +7,7 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.support.arguments import whole_number
+from jitalloc.traces.categories import infer_categories
 from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.columns import CALLS, CATEGORIES
 from jitalloc.traces.lifetimes import freed_at
@@ -19,8 +20,10 @@ _TEXT_BYTES = 1 << 30
 
 
 def category_codes(trace: Chunk, origin: Origin) -> np.ndarray:
-    """The code in `CATEGORIES` of each event."""
-    return trace["category"]
+    """The code in `CATEGORIES` of each event of a whole trace, as stated or else as inferred."""
+    if "category" in trace.columns or "stack" not in trace.columns:
+        return trace["category"]
+    return infer_categories(trace, origin, freed_at(trace))
 
 
 def failed_events(origin: Origin) -> np.ndarray:

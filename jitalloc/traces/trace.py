@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError, TraceError
 from jitalloc.support.text import printable
-from jitalloc.traces.allocations import allocation_table
+from jitalloc.traces.allocations import allocation_table, category_codes
 from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Frame, Origin
 from jitalloc.traces.reshape.join import Concatenation, Interleaving
-from jitalloc.traces.reshape.recipe import Recipe
+from jitalloc.traces.reshape.recipe import Recipe, Source
 from jitalloc.traces.reshape.repeat import Repetition
 from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, joined
 from jitalloc.traces.reshape.select import Rescaled, Without, choose
@@ -44,6 +44,11 @@ class _Data(Generic[Result]):
     def _made(self, recipe: Recipe) -> Result:
         raise NotImplementedError
 
+    @property
+    def _to_reshape(self) -> Source:
+        """What a transform reads."""
+        return self
+
     def allocations(self, live_at: int | None = None) -> Any:
         """A `pyarrow.Table` with a row for each block, in order of allocation.
 
@@ -65,7 +70,7 @@ class _Data(Generic[Result]):
         table's `source`, such as `"optimizer.py:74"` or `"optimizer.py"`. `source` and `category`
         may be lists. A block is left out if it meets all the conditions that are given.
         """
-        return self._made(Without(self, choose(mask, source, category)))
+        return self._made(Without(self._to_reshape, choose(mask, source, category)))
 
     def rescale(
         self, factor: float, mask: Any = None, *, source: Names = None, category: Names = None
@@ -74,7 +79,7 @@ class _Data(Generic[Result]):
 
         The other arguments choose blocks as in `without`; the default is every block.
         """
-        return self._made(Rescaled(self, factor, choose(mask, source, category)))
+        return self._made(Rescaled(self._to_reshape, factor, choose(mask, source, category)))
 
     def repeat(self, count: int, *, keep: bool = False) -> "Repeated":
         """A stream of these events `count` times, with the same live data each time.
@@ -83,7 +88,7 @@ class _Data(Generic[Result]):
         takes the place of an equal starting block that was freed. Any other is freed before the
         next repetition, unless `keep` is true: then such blocks pile up, as in a leak.
         """
-        return Repeated(Repetition(self, count, keep))
+        return Repeated(Repetition(self._to_reshape, count, keep))
 
     def concat(self, *others: "Events", keep: bool = False) -> "Events":
         """This trace and then each of the others, with times and steps that carry on.
@@ -91,7 +96,7 @@ class _Data(Generic[Result]):
         The blocks that a trace leaves live are freed before the next begins, unless `keep` is
         true. The result is a `Stream` if any of the traces is one.
         """
-        return _joined(Concatenation(self, *_checked(others), keep=keep))
+        return _joined(Concatenation(*_sources([self, *others]), keep=keep))
 
     def interleave(self, *others: "Events", by: str = "events", burst: int = 1) -> "Events":
         """The traces at once, as tenants of one allocator that take turns.
@@ -99,11 +104,14 @@ class _Data(Generic[Result]):
         A turn is `burst` events. With `by="time"` it is `burst` microseconds, and each trace's
         times count from its own start. The result is a `Stream` if any of the traces is one.
         """
-        return _joined(Interleaving(self, *_checked(others), by=by, burst=burst))
+        return _joined(Interleaving(*_sources([self, *others]), by=by, burst=burst))
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Save as `.parquet`, which keeps everything, or as `.csv` or `.csv.gz`."""
-        _write(self, path)
+    def write(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Save as `.parquet`, which keeps everything, or as `.csv` or `.csv.gz`.
+
+        A file at `path` that is not a trace in that format raises `FileError`, unless `overwrite`.
+        """
+        _write(self, path, overwrite)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         from jitalloc.traces.arrow import arrow_table
@@ -172,10 +180,17 @@ class Trace(_Data["Trace"], Chunk):
         """A column by name; or the blocks live at a slice's start, and then the slice's events."""
         if isinstance(key, str):
             return super().__getitem__(key)
-        return self._made(Window(self, key))
+        return self._made(Window(self._to_reshape, key))
 
     def _whole(self) -> "Trace":
         return self
+
+    @property
+    def _to_reshape(self) -> "Trace":
+        """With its inferred categories, since a part of a trace shows less than the whole."""
+        if "category" in self.columns or not (codes := category_codes(self, self.origin)).any():
+            return self
+        return join_chunks([changed(self, {"category": codes})], self.origin)
 
     def _made(self, recipe: Recipe) -> "Trace":
         return Reshaped(recipe).load()
@@ -313,13 +328,13 @@ Events = Trace | Stream
 """What a replay reads: iterating either one gives its chunks."""
 
 
-def _checked(traces: Sequence[Any]) -> Sequence[Events]:
+def _sources(traces: Sequence[Any]) -> list[Source]:
     for trace in traces:
         if not isinstance(trace, Events):
             raise ArgumentError(
                 f"only a trace or a stream can be joined, not {type(trace).__name__}"
             )
-    return traces
+    return [trace._to_reshape for trace in traces]
 
 
 def _joined(recipe: Recipe) -> Events:
@@ -335,10 +350,10 @@ def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
         raise Places(origin.source).error(first + event, problem)
 
 
-def _write(trace: Any, path: str | os.PathLike[str]) -> None:
+def _write(trace: Any, path: str | os.PathLike[str], overwrite: bool) -> None:
     from jitalloc.formats import write_trace  # the formats are built on this module
 
-    write_trace(trace, path)
+    write_trace(trace, path, overwrite=overwrite)
 
 
 def join_chunks(chunks: Iterable[Chunk], origin: Origin) -> Trace:

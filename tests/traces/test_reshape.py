@@ -161,3 +161,15 @@ def test_a_reshaped_workload_can_be_sent_to_a_worker():
 
 def test_a_transform_of_an_iterator_can_be_read_only_once():
     assert not ja.Stream(iter([sample(1)]))[:5].repeatable
+
+
+def test_a_recordings_inferred_categories_choose_blocks_and_survive(shared):
+    trace = ja.read_trace(shared / "recordings" / "medium-training-ctx128-fp32.pickle.gz")
+    rows = trace.allocations()
+    others = rows.filter(pc.field("category") != "gradient")
+    assert sum(rows["size"].to_pylist()) - sum(others["size"].to_pylist()) == 4 * 423_183_360
+    made = trace.without(category="gradient")
+    assert made.allocations().select(["size", "category"]) == others.select(["size", "category"])
+    assert rows_of(in_chunks(trace, 999).without(category="gradient").load(), ["size"]) == rows_of(
+        made, ["size"]
+    )

@@ -176,3 +176,13 @@ def test_a_traces_repr_holds_no_escape_codes(tmp_path):
     for text in (repr(ja.read_trace(path)), repr(ja.stream_trace(path))):
         assert "[2J" in text
         assert "\x1b" not in text
+
+
+def test_write_keeps_a_file_that_is_no_trace_unless_told_to_overwrite(tmp_path):
+    path, trace = tmp_path / "losses.csv", ja.Trace(["alloc"], [1], [8])
+    path.write_text("step,loss\n1,0.5\n")
+    with pytest.raises(ja.FileError):
+        trace.write(path)
+    assert path.read_text() == "step,loss\n1,0.5\n"
+    trace.write(path, overwrite=True)
+    assert ja.read_trace(path).size.tolist() == [8]

@@ -129,7 +129,7 @@ class _Categories:
         self._inferred: np.ndarray | None = None
 
     def of(self, chunk: Chunk, first: int) -> np.ndarray:
-        if first == 0 and "category" not in chunk.columns:
+        if first == 0 and "category" not in chunk.columns and self._source.origin.stacks[1:]:
             self._inferred = category_codes(joined(list(iter(self._source))), self._source.origin)
         if self._inferred is None:
             return chunk["category"]
