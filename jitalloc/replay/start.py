@@ -16,6 +16,10 @@ from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.origin import Recording
 from jitalloc.units import MAX_SIZE
 
+_IMPOSSIBLE = range(UNRECORDED, 2 * UNRECORDED)
+_HIGHEST = 2**63 - UNRECORDED
+"""Addresses with bit 63 set, as on XPU, are negative numbers, which keep their order."""
+
 
 class Inconsistent(TraceError):
     """A recorded start that no allocator could have been in."""
@@ -82,7 +86,7 @@ def _segments(
     for before, (address, size, stream, private, small, expandable) in zip(
         [None, *rows], rows, strict=False
     ):
-        if not 0 < size <= MAX_SIZE or not 0 <= address < UNRECORDED:
+        if not 0 < size <= MAX_SIZE or address in _IMPOSSIBLE or address >= _HIGHEST:
             raise Inconsistent(f"the segment at {address:#x} has an impossible size or address")
         if before and before[0] + before[1] > address:
             raise Inconsistent(f"the segment at {address:#x} overlaps the one before")
@@ -97,7 +101,9 @@ def _segments(
         if size % page:
             raise Inconsistent(f"the stretch at {address:#x} is not made of whole pages")
         if (pool, address % page) not in found:
-            base = _reservation_start(address, page, recording, sum(before[:2]) if before else 0)
+            base = _reservation_start(
+                address, page, recording, sum(before[:2]) if before else -(2**63)
+            )
             found[pool, address % page] = _Segment(
                 base, reservation + -reservation % page, pool, True, []
             )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.formats.ledger import BROKEN_LINES, COUNT, PoolLedger
+from jitalloc.formats.ledger import BROKEN_LINES, COUNT, PoolLedger, pointer
 from jitalloc.traces.origin import SEGMENT, SYSTEM_CALL, Recording
 from jitalloc.units import MAX_SIZE
 
@@ -70,7 +70,7 @@ class Dump:
 
     def _add(self, kind: str, match: re.Match[str], number: int) -> None:
         if kind == "chunk":
-            address, size = int(match[2], 16), int(match[3])
+            address, size = pointer(match[2]), int(match[3])
             if address in self.blocks:
                 self.repeats += 1
             elif not size or size % 256 or address + size >= 2**63:
@@ -97,7 +97,7 @@ class Dump:
         """Enter the listed regions, their chunks in use and the failed request in a new ledger."""
         blocks = sorted(self.blocks.items())
         segments: list[list[int]] = []
-        end = -1
+        end = -(2**63) - 1
         for address, block in blocks:
             ledger.line = block.line
             if address < end:

@@ -57,7 +57,7 @@ class _Log:
                 self._event(number, line)
             elif "AllocateRaw" in line or "    @ " in line:
                 continue
-            elif (region := _REGION.search(line)) and pointer(region[2]) > pointer(region[1]) > 0:
+            elif (region := _REGION.search(line)) and pointer(region[2]) > pointer(region[1]) != 0:
                 self._new_regions = [
                     *self._new_regions[-63:],
                     (pointer(region[1]), pointer(region[2])),

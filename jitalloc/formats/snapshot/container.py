@@ -14,7 +14,7 @@ from jitalloc.files.unpickle import load_plain
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(
-    r'\s*(?:\{.*?"(?:segments|device_traces|allocator_settings|external_annotations)"\s*:'
+    r'\s*(?:\{.*?"(?:segments|device_traces|host_segments|host_traces|allocator_settings|external_annotations)"\s*:'
     r'|\[\s*\{.*?"(?:total_size|segment_type|blocks)"\s*:)',
     re.DOTALL,
 )
@@ -71,6 +71,8 @@ class _Snapshot(TypedDict, total=False):
     device_traces: list[list[_Entry]] | None
     allocator_settings: Any
     external_annotations: Any
+    host_segments: Any
+    host_traces: Any
 
 
 def loader(source: Source) -> Callable[[Source], Any] | None:

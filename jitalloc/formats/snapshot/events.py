@@ -27,6 +27,7 @@ from jitalloc.formats.snapshot.tables import (
     SEGMENT_ALLOC,
     Snapshot,
 )
+from jitalloc.formats.snapshot.unstated import lacks_freed_blocks, with_unstated
 from jitalloc.formats.steps import number_steps
 from jitalloc.traces.origin import FAILURE, SYSTEM_CALL, UNKNOWN, Origin, Recording
 from jitalloc.traces.trace import Trace, assemble
@@ -37,6 +38,10 @@ NO_HISTORY = (
     "torch.cuda.memory._record_memory_history(max_entries=1_000_000) before the work."
 )
 UNKNOWN_ACTIONS = "skipped entries of an unknown kind"
+FILTERED = (
+    "The history lacks blocks that were freed during it, as after trace_plot(filter_freed=True), "
+    "so the real peak may be much higher. Use the snapshot itself, or a page without the filter."
+)
 _BEFORE = -1
 """The place of the starting state among the entries."""
 _SAMPLE = 32
@@ -44,7 +49,7 @@ _SAMPLE = 32
 
 def build_trace(snapshot: Snapshot) -> Trace:
     """The blocks alive at the start, in address order, and then the recorded events."""
-    settings = read_settings(snapshot.settings, snapshot.source)
+    settings = with_unstated(snapshot, read_settings(snapshot.settings, snapshot.source))
     rewound = rewind_segments(snapshot, settings)
     lives = find_lifetimes(snapshot)
     releases = program_releases(snapshot, rewound, settings)
@@ -234,6 +239,9 @@ def _recording(
         "the allocation that its last segment was for": len(calls) < len(rewound.calls),
         "the moment at which expandable_segments was changed": switched,
     }
+    if lacks_freed_blocks(snapshot):
+        lacks = {"the blocks that were freed (was filter_freed or skip_actions set?)": True}
+        snapshot.notes.append(FILTERED)
     return Recording(
         "torch-caching",
         changed,

@@ -97,7 +97,7 @@ def start_block_sizes(
     request plus any remainder that the allocator would not have split off.
     """
     survives = old.final != UNKNOWN
-    size = least_blocks(old.requested, settings.divisions)
+    size = least_blocks(old.requested + settings.padding, settings.divisions)
     size[survives] = snapshot.blocks.size[old.final[survives]]
     if not len(segments) or not len(size):
         return size, len(size)

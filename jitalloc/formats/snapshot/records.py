@@ -11,8 +11,8 @@ from jitalloc.errors import TraceError
 from jitalloc.traces.columns import as_int64
 from jitalloc.units import MAX_SIZE, format_size
 
-MAX_ADDRESS = 2**62
-"""Addresses lie within this of 0, as signed numbers, so that adding a size cannot overflow."""
+MAX_ADDRESS = 2**63 - 2 * MAX_SIZE
+"""So that adding a size cannot overflow. Addresses from 2**63 up, as on XPU, become negative."""
 
 
 class Records:
@@ -63,9 +63,7 @@ class Records:
 
     def addresses(self, key: str, default: int | None = None) -> np.ndarray:
         addresses = self.integers(key, default)
-        self.refuse(
-            (addresses < -MAX_ADDRESS) | (addresses > MAX_ADDRESS), f"{key} is not a valid address"
-        )
+        self.refuse(addresses > MAX_ADDRESS, f"{key} is not a valid address")
         return addresses
 
     def codes(self, key: str, known: dict[str, int], other: int) -> np.ndarray:

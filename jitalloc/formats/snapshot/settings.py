@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitalloc.errors import TraceError
+from jitalloc.policies.torch_caching import TorchCaching
 from jitalloc.policies.torch_caching.rounding import DIVISION_SLOTS
 from jitalloc.units import MAX_SIZE, MiB
 
@@ -21,6 +22,10 @@ class Settings:
     @property
     def max_split(self) -> int:
         return self.changed.get("max_split_size_mb", MAX_SIZE) * MiB
+
+    @property
+    def padding(self) -> int:
+        return self.changed.get("padding", 0)
 
     @property
     def large_segment(self) -> int:
@@ -72,7 +77,18 @@ def _from_conf(conf: Any) -> dict[str, Any]:
         changed["per_process_memory_fraction"] = float(fraction)
     if given.get("throw_on_cudamalloc_oom") == "True":
         changed["throw_on_cudamalloc_oom"] = True
-    return changed
+    return changed | _without_effect(conf)
+
+
+def _without_effect(conf: Any) -> dict[str, str]:
+    """The pairs that place no block, which a suggested settings line must still keep."""
+    pattern = r"(?:^|,)(\w{1,60}):([\w.]{1,30})(?=,|$)"
+    pairs = re.findall(pattern, conf.replace(" ", ""), re.ASCII) if isinstance(conf, str) else ()
+    return {
+        name: value
+        for name, value in pairs
+        if name != "backend" and TorchCaching.ignores(name, value)
+    }
 
 
 def _divisions_setting(divisions: tuple[int, ...]) -> int | str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitalloc.errors import TraceError
 from jitalloc.files.source import NotATrace
-from jitalloc.formats.devices import CPU, Activity, device_name
+from jitalloc.formats.devices import CPU, Activity, NoEvents, device_name
 from jitalloc.formats.snapshot.annotations import step_marks
 from jitalloc.formats.snapshot.records import Records
 from jitalloc.formats.snapshot.stacks import StackTable
@@ -18,6 +18,7 @@ from jitalloc.formats.steps import Mark
 from jitalloc.traces.origin import SEGMENT, UNKNOWN
 
 MAX_DEVICES = 1024
+HOST_NOT_READ = "The snapshot also has the host's pinned memory, which is not read."
 _SEQUENCES = (list, tuple)
 
 ALLOC, OOM, FREE_REQUESTED, FREE, SEGMENT_ALLOC, MAP, SEGMENT_FREE, UNMAP, REMARK, OTHER = range(10)
@@ -87,7 +88,7 @@ class Snapshot:
     """Whether the file has a final state at all."""
     invented: bool
     """Whether `profile_plot` made it up from a profiler run."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     repairs: Counter[str] = field(default_factory=Counter)
 
 
@@ -112,14 +113,25 @@ class Contents:
             for index, trace in enumerate(traces)
             if len(trace)
         }
-        self._invented = not any(self._segments.values("segment_type")) and any(
-            "category" in row for trace in traces for row in trace.rows[:1]
-        )
+        self._invented = not any(self._segments.values("segment_type")) and self._is_profile()
         self._marks = step_marks(_list(data, "external_annotations", source), source)
         self._indices = {
             CPU if self._invented and index == len(traces) - 1 else device_name(index): index
             for index in sorted({*self._histories, *owner.tolist()})
         } or {device_name(if_empty): 0}
+        self._has_host = any(data.get(key) for key in ("host_segments", "host_traces"))
+        if self._has_host and not (self._histories or len(owner)):
+            raise NoEvents(
+                f"{source}: the snapshot has only the host's pinned memory, whose allocator is not "
+                "modelled, and nothing of a GPU; record the GPU's memory too"
+            )
+
+    def _is_profile(self) -> bool:
+        """`profile_plot` gives each allocation a category, and its segments have no type."""
+        for trace, action in self._histories.values():
+            if ALLOC in action:
+                return "category" in trace.rows[int(np.argmax(action == ALLOC))]
+        return bool(self._histories and len(self._segments))
 
     def _history(self, index: int) -> tuple[Records, np.ndarray]:
         return self._histories.get(index, (Records((), str), np.zeros(0, np.uint8)))
@@ -152,6 +164,7 @@ class Contents:
             self._marks,
             has_layout=self._data.get("segments") is not None,
             invented=self._invented,
+            notes=[HOST_NOT_READ] if self._has_host else [],
         )
 
 
@@ -231,7 +244,8 @@ def _segments(records: Records, stream: np.ndarray, pool: np.ndarray) -> np.ndar
     table["small"] = [kind == "small" for kind in records.values("segment_type")]
     table["expandable"] = [bool(flag) for flag in records.values("is_expandable")]
     records.refuse(table["size"] == 0, "total_size is 0")
-    records.refuse(np.diff(table["address"]) < table["size"][:-1], "it overlaps the next segment")
+    ends = table["address"] + table["size"]
+    records.refuse(table["address"][1:] < ends[:-1], "it overlaps the next segment")
     return table
 
 
@@ -253,11 +267,11 @@ def _blocks(records: Records, segments: np.ndarray) -> Blocks:
     base = segments["address"][segment]
     address = blocks.addresses("address", UNKNOWN)
     address = np.where(address == UNKNOWN, base + before - before[first], address)
-    outside = (address < base) | (address > base + segments["size"][segment] - size)
+    outside = (address < base) | (address + size > base + segments["size"][segment])
     live = np.flatnonzero((state != _INACTIVE) & (size > 0))
     blocks.refuse(outside & (state != _INACTIVE), "it lies outside its segment")
     live = live[np.argsort(address[live], kind="stable")]
-    overlaps = live[:-1][np.diff(address[live]) < size[live[:-1]]]
+    overlaps = live[:-1][address[live[1:]] < (address + size)[live[:-1]]]
     if len(overlaps):
         raise blocks.error(overlaps[0], "it overlaps the next block")
 

@@ -41,6 +41,7 @@ def conf(text):
             {"large_segment_size_mb": 32},
         ),
         (conf("per_process_memory_fraction:0.5"), {"per_process_memory_fraction": 0.5}),
+        (conf("pinned_use_cuda_host_register:True"), {"pinned_use_cuda_host_register": "True"}),
         (conf("per_process_memory_fraction:1.0,large_segment_size_mb:20"), {}),
         (conf("throw_on_cudamalloc_oom:True"), {"throw_on_cudamalloc_oom": True}),
     ],
