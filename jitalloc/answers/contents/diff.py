@@ -1,0 +1,66 @@
+"""Compares the live data of two traces, by source line and category."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from jitalloc.answers.contents.blocks import Blocks
+from jitalloc.answers.contents.moved_lines import moved_lines
+from jitalloc.formats import TraceLike, as_events
+from jitalloc.replay.evidence import Evidence
+from jitalloc.traces.columns import CATEGORIES
+from jitalloc.traces.trace import Stream
+
+
+class _Side(NamedTuple):
+    blocks: Blocks
+    held: Counter[tuple[str, str]]
+    """The bytes of each source line and category."""
+    moment: str
+
+
+def diff(before: TraceLike, after: TraceLike) -> Any:
+    """A `pyarrow.Table` of the bytes that each trace holds at its own peak of live data.
+
+    It has a row for each `source` line and `category`, with `before`, `after` and `change`, the
+    largest change first. A line that has moved is one row, with its old name in `moved_from`.
+    A file with no history has no peak, so its final state is used: the schema's metadata has
+    `"peak"` or `"final state"` under `before` and `after`. A stream is loaded into memory.
+    """
+    import pyarrow as pa
+
+    old, new = _side(before), _side(after)
+    moved = moved_lines(old.blocks, new.blocks)
+    old_names = {name: was for was, name in moved.items() if name != was}
+    held: Counter[tuple[str, str]] = Counter()
+    for (source, category), size in old.held.items():
+        # The number of a line that has gone may be another line's by now.
+        gone = source not in moved and source in old_names
+        held[f"{source} (removed)" if gone else moved.get(source, source), category] += size
+
+    keys = sorted(
+        held | new.held, key=lambda key: (-abs(new.held[key] - held[key]), -held[key], key)
+    )
+    columns = {
+        "source": pa.array([source for source, _ in keys], pa.string()),
+        "category": pa.array([category for _, category in keys], pa.string()),
+        "before": pa.array([held[key] for key in keys], pa.int64()),
+        "after": pa.array([new.held[key] for key in keys], pa.int64()),
+        "change": pa.array([new.held[key] - held[key] for key in keys], pa.int64()),
+        "moved_from": pa.array([old_names.get(source) for source, _ in keys], pa.string()),
+    }
+    return pa.table(columns, metadata={"before": old.moment, "after": new.moment})
+
+
+def _side(given: TraceLike) -> _Side:
+    events = as_events(given)
+    trace = events.load() if isinstance(events, Stream) else events
+    blocks, evidence = Blocks(trace), Evidence(trace)
+    has_peak = evidence.has_history and not evidence.is_empty
+    rows, codes = blocks.live_at(None if has_peak else len(trace) - 1)
+    names, line = blocks.sources(rows)
+    held: Counter[tuple[str, str]] = Counter()
+    for at, code, size in zip(
+        line.tolist(), codes.tolist(), blocks.size[rows].tolist(), strict=True
+    ):
+        held[names[at], CATEGORIES[code]] += size
+    return _Side(blocks, held, "peak" if has_peak else "final state")
