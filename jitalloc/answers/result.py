@@ -14,7 +14,7 @@ from jitalloc.support.text import Answer, Section, Table
 from jitalloc.units import format_size
 
 _NOT_FIGURES = ("setup", "timeline", "placements", "_question")
-_DERIVED = ("system_calls", "internal_fragmentation", "external_fragmentation")
+_DERIVED = ("fits", "system_calls", "internal_fragmentation", "external_fragmentation")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +22,11 @@ class Result(Outcome, Answer):
     """The figures of one replay, and ways to look further into it. Sizes are bytes."""
 
     _question: Question
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the job ran; None if its trace has no history or ends at a failure."""
+        return self._question.fits(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as plain values for JSON, without the timeline and the placements."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
-_BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+_DOES_NOT_FIT, _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +48,8 @@ def _run(argv: Sequence[str] | None) -> int:
             with suppress(OSError, ValueError):
                 _write(sys.stderr, f"jitalloc: {printable(problem)}\n")
         return _BAD_INPUT
-    return 0
+    is_gate = getattr(arguments, "require_fit", False)
+    return _DOES_NOT_FIT if is_gate and not answer.to_dict()["fits"] else 0
 
 
 def _write(stream: TextIO, text: str) -> None:

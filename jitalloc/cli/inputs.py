@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jitalloc as ja
+from jitalloc.support.arguments import listed
 
 if TYPE_CHECKING:
     from jitalloc.traces.trace import Events
@@ -44,15 +45,24 @@ def source(file: str) -> Any:
     return sys.stdin.buffer
 
 
-def trace_and_policy(
-    arguments: Namespace, trace: "Events | None" = None
-) -> tuple["Events", "ja.Policy | None"]:
+def is_job(arguments: Namespace) -> bool:
+    """Whether the arguments name several traces: files, a folder or all of a file's devices."""
+    files = listed(arguments.file)
+    return len(files) > 1 or os.path.isdir(files[0]) or arguments.device == "all"
+
+
+def trace_and_policy(arguments: Namespace, trace: Any = None) -> tuple[Any, "ja.Policy | None"]:
     """The policy is None if neither `--policy` nor `--set` is given."""
     from jitalloc.replay.question import ask
 
     load_plugins(arguments)
     policy = arguments.policy and ja.policy(arguments.policy)  # refuse a bad name before reading
-    trace = read(arguments, arguments.file) if trace is None else trace
+    if trace is None and is_job(arguments):
+        files, chosen = listed(arguments.file), device(arguments)
+        given = files if len(files) > 1 else source(files[0])
+        trace = ja.read_traces(given, None if chosen == "all" else chosen)
+    elif trace is None:
+        trace = read(arguments, listed(arguments.file)[0])
     for text in arguments.set:
         policy = ja.policy(policy or ask(trace).named, text)
     return trace, policy

@@ -6,8 +6,13 @@ from jitalloc.policies import BUILT_IN_NAMES
 
 
 def file(parser: ArgumentParser, count: str | None = None) -> None:
-    parser.add_argument("file", nargs=count, metavar="FILE", help="a trace; - is standard input")
-    parser.add_argument("--device", help="such as 1, cuda:1 or cpu, if the file has several")
+    parser.add_argument(
+        "file",
+        nargs=count,
+        metavar="FILE",
+        help="a trace, or a folder of them; - is standard input",
+    )
+    parser.add_argument("--device", help="such as 1, cuda:1, cpu or all, if the file has several")
     parser.add_argument(
         "--stream", action="store_true", help="read a Parquet or CSV file a batch at a time"
     )
@@ -48,6 +53,11 @@ def question(parser: ArgumentParser, count: str | None = None) -> None:
         default="auto",
         metavar="HOW",
         help="where the blocks that are older than the recording go: auto, recorded or fresh",
+    )
+    parser.add_argument(
+        "--require-fit",
+        action="store_true",
+        help="exit with status 1 unless the trace shows that the job fits",
     )
 
 

@@ -1,10 +1,11 @@
 """Settles once which trace, policy, capacity and start a call means. Every answer takes one."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.formats import TraceLike, as_events
+from jitalloc.formats import TraceLike, as_events, read_traces
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.policies.registry import policy as as_policy
@@ -38,6 +39,8 @@ class Question:
     """Whether the caller named no policy."""
     capacity_note: str = ""
     """What the capacity stands for, if it was given as a card's name."""
+    ranks: Mapping[str, "Question"] = field(default_factory=dict)
+    """If a job's several traces were given: the question of each, this one's first."""
 
     @property
     def trace(self) -> Events:
@@ -130,6 +133,9 @@ class Question:
             "" if evidence.has_history else NO_HISTORY,
             evidence.policy.model.blind_spot() if evidence.recording else "",
             self.capacity_note,
+            f"This is {next(iter(self.ranks), '')}, the worst of {len(self.ranks)} traces."
+            if self.ranks
+            else "",
         ]
         return [note for note in notes if note]
 
@@ -155,9 +161,7 @@ class Question:
     def failing_outcome(self) -> Outcome:
         """`outcome`; but if that misses a recorded failure, one in the memory that the job had."""
         outcome, evidence = self.outcome(), self.evidence
-        if outcome.failure_count > len(set(outcome.failures) & set(evidence.survived)):
-            return outcome
-        if not evidence.failures:
+        if self.fits(outcome) is False or not evidence.failures:
             return outcome
         assert evidence.recording is not None
         if outcome.setup.recorded:
@@ -166,6 +170,18 @@ class Question:
         if outcome.match and self.capacity is None and had is not None:
             return replace(self.about(outcome.policy, had), start="fresh").outcome()
         return outcome
+
+    def fits(self, outcome: Outcome) -> bool | None:
+        """Whether the job ran in this outcome; None if the trace is too short to show that."""
+        evidence = self.evidence
+        if outcome.failure_count > len(set(outcome.failures) & set(evidence.survived)):
+            return False
+        is_partial = evidence.failures or evidence.is_empty or not evidence.has_history
+        return (
+            None
+            if is_partial or (evidence.recording and evidence.policy.model.blind_spot())
+            else True
+        )
 
     def _fresh_notes(self, outcome: Outcome, obstacle: str) -> Iterator[str]:
         """How a fresh start differs from the recorded run."""
@@ -192,13 +208,29 @@ def ask(
     capacity: Size | None = None,
     start: str = "auto",
 ) -> Question:
-    """Read the trace and check the arguments. It replays nothing."""
+    """Read the trace and check the arguments.
+
+    For a folder, or what `read_traces` gives, the question is about the worst trace: one that
+    fails, or else the one with the most live data. Only then does this replay anything.
+    """
+    if isinstance(trace, str | os.PathLike) and os.path.isdir(trace):
+        trace = read_traces(trace)
+    if isinstance(trace, Mapping) and trace and all(isinstance(t, Events) for t in trace.values()):
+        ranks = {str(name): ask(each, policy, capacity, start) for name, each in trace.items()}
+        worst = max(ranks, key=lambda name: _severity(ranks[name].repeatable("comparing traces")))
+        return replace(ranks[worst], ranks={worst: ranks[worst]} | ranks if len(ranks) > 1 else {})
     if start not in STARTS:
         raise unknown_name("start", start, STARTS)
     evidence = Evidence(as_events(trace))
     named = Policy(type(evidence.policy.model), {}) if policy is None else as_policy(policy)
     size, note = as_capacity(capacity), "" if capacity is None else capacity_note(capacity)
     return Question(evidence, named, size, start, policy is None, note)
+
+
+def _severity(question: Question) -> tuple[bool, int]:
+    evidence = question.evidence
+    fails = question.capacity is not None and question.fits(question.outcome()) is False
+    return fails or (question.capacity is None and bool(evidence.failures)), evidence.lower_bound
 
 
 def as_capacity(capacity: Size | None) -> int | None:

@@ -1,6 +1,7 @@
 """Names the place in a program that a stack points to."""
 
 import functools
+import itertools
 import re
 import sys
 
@@ -17,6 +18,11 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("bitsandbytes", "paddle", "jitalloc", "IPython", "ipykernel", "tqdm", "pluggy", "_pytest"),
 }
 """A profile's paths are relative to `sys.path`, so only its first name marks a library."""
+_WRAPPERS = {
+    *("__torch_function__", "__torch_dispatch__", "_call_impl", "_wrapped_call_impl"),
+    *("wrapper", "decorate_context", "_fn"),
+}
+"""Library functions that only pass a call on, and so say nothing about an allocation."""
 _PYTHON = re.compile(r"\.(py|ipynb)$|^<(ipython|stdin|string)")
 _EVALUATE = "autograd::engine::evaluate_function: "
 
@@ -61,8 +67,10 @@ def source_line(stack: Stack) -> str:
 def blame(stack: Stack) -> str:
     """`source_line`, and the innermost library line that it led to, if there is one."""
     python = python_frames(stack)
-    if python and not is_own(python[0]) and any(map(is_own, python)):
-        return f"{source_line(stack)}, via {frame_text(python[0], short=True)}"
+    called = itertools.takewhile(lambda frame: not is_own(frame), python)
+    library = next((frame for frame in called if frame.name not in _WRAPPERS), None)
+    if library and any(map(is_own, python)):
+        return f"{source_line(stack)}, via {frame_text(library, short=True)}"
     return source_line(stack)
 
 

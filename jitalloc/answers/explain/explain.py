@@ -6,14 +6,19 @@ from typing import Literal
 from jitalloc.answers.explain.account import Account, Names
 from jitalloc.answers.explain.costs import cost_notes
 from jitalloc.answers.explain.explanation import (
+    FRAGMENTATION,
     IDLE,
     KEPT_ROWS,
+    LEAK,
     LIVE_DATA,
     PRINTED_ROWS,
+    SETTING,
     UNKNOWN_CAUSE,
     Explanation,
     Verdict,
 )
+from jitalloc.answers.explain.live_data import LiveData
+from jitalloc.answers.explain.ranks import differences, rank_table
 from jitalloc.answers.explain.verdict import Judge, Room
 from jitalloc.answers.messages.reading import trace_or_message
 from jitalloc.formats import TraceLike
@@ -84,6 +89,13 @@ def explain_outcome(
         verdict = judge.of_failure(moment.request, room, evidence.held_peak, evidence.live_peak)
     else:
         verdict = _of_state(question, outcome, judge, event is None)
+    live = LiveData(question)
+    may_leak = verdict.cause in (
+        (LIVE_DATA, FRAGMENTATION) if moment.failed else (LIVE_DATA, FRAGMENTATION, IDLE, SETTING)
+    )
+    if event is None and may_leak:
+        verdict = live.leak_verdict(moment.event if moment.failed else None) or verdict
+    leak_notes = [live.about_leak()] if live.about_leak() and verdict.cause != LEAK else []
     if question.is_foreign and not (moment.failed and verdict.cause == LIVE_DATA):
         verdict = verdict._replace(headline=f"{question.assumption} {verdict.headline}")
     return Explanation(
@@ -95,6 +107,9 @@ def explain_outcome(
         moment=_moment_in_words(question, moment, event),
         event=moment.event if moment.event >= 0 else None,
         failed=moment.failed,
+        fits=question.fits(
+            outcome if outcome.setup.capacity == question.capacity else question.outcome()
+        ),
         request=moment.request,
         stack=origin.stacks[moment.stack] if moment.failed else (),
         reserved=moment.reserved,
@@ -105,8 +120,20 @@ def explain_outcome(
         free_by_pool=pools,
         pins=pins,
         holders=holders[:kept],
+        categories=live.categories(account),
+        remedy="" if verdict.cause == LEAK else live.remedy(),
+        growth=live.growth.per_step if live.growth else None,
+        leaks=live.growth.lines if live.growth else [],
+        runs_out_at=live.runs_out_at,
+        ranks=rank_table(question),
+        differences=differences(question),
         totals={"pins": pin_count, "holders": len(holders)},
-        notes=(*outcome.notes, *_notes(question, outcome, moment, verdict), *cost_notes(outcome)),
+        notes=(
+            *outcome.notes,
+            *leak_notes,
+            *_notes(question, outcome, moment, verdict),
+            *cost_notes(outcome),
+        ),
         _printed_rows=printed,
         _account=account,
     )

@@ -11,7 +11,7 @@ from jitalloc.units import format_size
 if TYPE_CHECKING:
     from jitalloc.answers.explain.account import Account
 
-from jitalloc.answers.explain.parts import PARTS, Pin, PoolFree, Source
+from jitalloc.answers.explain.parts import PARTS, Difference, Pin, PoolFree, Rank, Source
 
 LIVE_DATA, LEAK, FRAGMENTATION = "live data", "leak", "fragmentation"
 STREAMS, PRIVATE_POOLS = "streams", "private pools"
@@ -45,6 +45,8 @@ class Explanation(Answer):
     event: int | None = None
     """None if the trace has no events."""
     failed: bool = False
+    fits: bool | None = None
+    """Whether the whole job ran; None if the input is too short to show that."""
     request: int = 0
     stack: Stack = ()
     """Of the request that failed."""
@@ -61,6 +63,20 @@ class Explanation(Answer):
     """The live blocks that keep the most free memory from going back to the system."""
     holders: list[Source] = field(default_factory=list)
     """The source lines with the most live data."""
+    categories: dict[str, int] = field(default_factory=dict)
+    """Live data as `parameter`, `gradient`, `optimizer`, `activation`, `temporary`, `unknown`."""
+    remedy: str = ""
+    """What usually shrinks the largest category, and the most that this could gain."""
+    growth: int | None = None
+    """The bytes of live data gained each step; 0 if none, None if no steps were found."""
+    leaks: list[tuple[str, int]] = field(default_factory=list)
+    """The source lines that grow, and their bytes a step."""
+    runs_out_at: int | None = None
+    """The step, from 0, at which that growth exhausts the capacity."""
+    ranks: list[Rank] = field(default_factory=list)
+    """If a job's several traces were given: each of them, the explained one first."""
+    differences: list[Difference] = field(default_factory=list)
+    """The lines on which the explained trace holds more than another."""
     totals: dict[str, int] = field(default_factory=dict)
     """How many `pins` and `holders` there are in all; the lists may be cut short."""
     notes: tuple[str, ...] = ()
@@ -75,7 +91,7 @@ class Explanation(Answer):
     def to_dict(self) -> dict[str, Any]:
         """The same as plain values for JSON."""
         data = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
-        for name in ("stack", "free_by_pool", "pins", "holders"):
+        for name in ("stack", "free_by_pool", "pins", "holders", "ranks", "differences"):
             data[name] = [row._asdict() for row in data[name]]
         return data | {"verdict": self.verdict, "notes": list(self.notes)}
 
@@ -83,6 +99,7 @@ class Explanation(Answer):
         subject = ", ".join(filter(None, (self.source, self.device, self.policy)))
         first = "" if self.assumption in self.verdict else self.assumption
         parts, pools, pins, holders = self._parts(), self._pools(), self._pins(), self._holders()
+        holders = [*self._leaks(), *holders, *self._categories()]
         if self.cause in (LIVE_DATA, LEAK):
             tables = [*holders, *parts]
         elif self.cause in (STREAMS, PRIVATE_POOLS):
@@ -92,7 +109,14 @@ class Explanation(Answer):
         else:
             tables = [*parts, *pools, *holders]
         notes = [note for note in self.notes if note not in self.verdict and note != first]
-        return [f"{subject}. {first}".strip(), self.verdict, *self._stack(), *tables, *notes]
+        return [
+            f"{subject}. {first}".strip(),
+            self.verdict,
+            *self._ranks(),
+            *self._stack(),
+            *tables,
+            *notes,
+        ]
 
     def _stack(self) -> list[Section]:
         """The user's frames of the failed request, and the library frame that they led to."""
@@ -138,6 +162,43 @@ class Explanation(Answer):
         table = Table(rows, ("live", "blocks", "allocated at"), (0, 1))
         return self._cut(table, self.totals.get("holders", 0))
 
+    def _categories(self) -> list[Section]:
+        live = sum(self.categories.values())
+        if live == self.categories.get("unknown", 0):
+            return []
+        rows = [(name, format_size(n), f"{n / live:.1%}") for name, n in self.categories.items()]
+        return [Table(rows, ("live data", "", ""), (1, 2)), *filter(None, [self.remedy])]
+
+    def _leaks(self) -> list[Section]:
+        rows = [(format_size(size), line) for line, size in self.leaks if line]
+        return self._cut(Table(rows, ("grows a step", "allocated at"), (0,)), len(rows))
+
+    def _ranks(self) -> list[Section]:
+        if not self.ranks:
+            return []
+        ran = {True: "runs", False: "fails", None: "not known"}
+        rows = [
+            (
+                rank.name,
+                format_size(rank.peak_live),
+                format_size(rank.peak_reserved),
+                ran[rank.fits],
+            )
+            for rank in self.ranks
+        ]
+        ranks = Table(rows, ("trace", "peak live", "peak reserved", ""), (1, 2))
+        lines = [
+            (
+                format_size(row.live),
+                f"{format_size(row.other_live)} on {row.other}",
+                _ratio(row),
+                row.source,
+            )
+            for row in self.differences
+        ]
+        header = (self.ranks[0].name, "least", "largest request", "the lines that differ")
+        return [ranks, *self._cut(Table(lines, header, (0,)), len(lines))]
+
     def _cut(self, table: Table, total: int, most: int = 0) -> list[Section]:
         """The table's first rows, and one that says how many are left out."""
         rows = list(table.rows[: most or self._printed_rows])
@@ -145,3 +206,9 @@ class Explanation(Answer):
             blank = ("",) * (len(table.header) - 1)
             rows.append((*blank, f"... {total - len(rows):,} more; --rows all prints them"))
         return [table._replace(rows=rows)] if rows else []
+
+
+def _ratio(row: Difference) -> str:
+    if not row.other_largest:
+        return "only here"
+    return f"{row.largest / row.other_largest:.3g} times as large"

@@ -52,3 +52,25 @@ class PoolFree(NamedTuple):
         private = f"private pool {self.private_pool}" if self.private_pool else ""
         kind = f"{self.kind} blocks" if self.kind else ""
         return ", ".join(filter(None, (private, f"stream {self.stream}", kind)))
+
+
+class Rank(NamedTuple):
+    """One of a job's traces."""
+
+    name: str
+    peak_live: int
+    peak_reserved: int
+    fits: bool | None
+
+
+class Difference(NamedTuple):
+    """A source line on the worst trace, and on the other trace where it holds the least."""
+
+    source: str
+    live: int
+    """At the trace's own peak of live data."""
+    largest: int
+    """The line's largest request."""
+    other: str
+    other_live: int
+    other_largest: int

@@ -98,6 +98,7 @@ def _explained(message: Message | None, source: Source) -> MessageExplanation | 
         source=source.name,
         device=message.device,
         failed=failed,
+        fits=False if failed else None,
         request=figures.get("request", 0),
         stack=message.stack if failed and "request" in figures else (),
         reserved=figures.get("reserved", held),

@@ -7,7 +7,7 @@ fails in every capacity short of the least that would have changed one of the sy
 so these steps skip nothing, and reaching the boundary proves it the least.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jitalloc.answers.search.caveats import about_failures, about_final_state
@@ -47,12 +47,16 @@ class Trial(NamedTuple):
 
 
 class Search:
-    """Narrows down one policy's least capacity. All its runs start fresh."""
+    """Narrows down the least capacity in which each of the traces runs, from a fresh start."""
 
     def __init__(
-        self, trace: Events, policy: Policy, bound: int, advance: Callable[[int], object] = int
+        self,
+        traces: Sequence[Events],
+        policy: Policy,
+        bound: int,
+        advance: Callable[[int], object] = int,
     ) -> None:
-        self._trace, self.policy, self.bound, self._advance = trace, policy, bound, advance
+        self._traces, self.policy, self.bound, self._advance = traces, policy, bound, advance
         self._step = policy.model.capacity_step()
         self._proven = False
         self._low = self._round(bound)
@@ -65,8 +69,16 @@ class Search:
         return self.best.capacity or 0
 
     def trial(self, capacity: int | None) -> Trial:
-        """One run, which stops at its first failure."""
-        run = Run(Setup(self._trace, self.policy, capacity))
+        """A run of each trace, up to the first failure. The figures are the highest of any."""
+        trials = []
+        for trace in self._traces:
+            trials.append(self._run(trace, capacity))
+            if not trials[-1].ran:
+                return trials[-1]
+        return trials[0] if len(trials) == 1 else Trial(*map(max, zip(*trials, strict=True)))
+
+    def _run(self, trace: Events, capacity: int | None) -> Trial:
+        run = Run(Setup(trace, self.policy, capacity))
         run.heap.pause_on_failure = True
         heap = run.finish().heap
         self._advance(1)
@@ -160,6 +172,16 @@ class Search:
         return found
 
 
+def demands(question: Question) -> list[Events]:
+    """What must run: the question's trace, or each of its job's."""
+    return [rank.evidence.demand for rank in question.ranks.values() or [question]]
+
+
+def bound_of(question: Question) -> int:
+    """The highest peak of live data among `demands`."""
+    return max(rank.evidence.lower_bound for rank in question.ranks.values() or [question])
+
+
 def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity:
     """The smallest capacity found in which no allocation fails, from a fresh start.
 
@@ -174,7 +196,7 @@ def least_capacity(question: Question) -> Capacity:
     with progress("searching capacities", None) as advance:
         policy = question.what_if(resized=True)
         found = (
-            Search(evidence.demand, policy, evidence.lower_bound, advance).bisect().scan().answer()
+            Search(demands(question), policy, bound_of(question), advance).bisect().scan().answer()
         )
     if evidence.recording and evidence.is_empty:
         found.proven, found.guarantee = False, NOTHING_RECORDED

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jitalloc.answers.search import advice
-from jitalloc.answers.search.capacity import Search, Trial
+from jitalloc.answers.search.capacity import Search, Trial, bound_of, demands
 from jitalloc.answers.search.caveats import about_failures, about_final_state, about_reproduction
 from jitalloc.answers.search.choice import OBJECTIVES, Candidate, choose, ranked
 from jitalloc.answers.search.tuning import Tuning
@@ -98,13 +98,15 @@ def tune_question(
     line = best.policy.real_line if is_change else ""
     if is_change and not line:
         notes.insert(0, f"No environment variable gives these settings: {best.policy}.")
+    if question.ranks:
+        notes.append("The settings are one choice for all the traces. Each figure is the highest.")
     remarks = [*question.notes(), *question.trace.origin.remarks(), *about_reproduction(evidence)]
     said = f"{question.assumption} {words or advice.recommendation(found)}".strip()
     has_lines = not words and evidence.has_history and bool(base.real_line)
     return Tuning(
         candidates=tuple(ranked(tried, best, base, objective)),
         baseline=baseline,
-        lower_bound=evidence.lower_bound,
+        lower_bound=bound_of(question),
         capacity=device,
         objective=objective,
         advice=said,
@@ -143,6 +145,7 @@ class _Explorer:
     ) -> None:
         self._evidence, self._base, self._device = question.evidence, base, device
         self._objective, self._held = objective, held
+        self._demands, self._bound = demands(question), bound_of(question)
         self._searches: dict[Policy, Search] = {}
         self._on_device: dict[Policy, Trial] = {}
 
@@ -151,11 +154,10 @@ class _Explorer:
         base, tried = self._base, set[Policy]()
         with progress("tuning", None) as advance, threads(workers) as pool:
             base.compile()
-            bound = self._evidence.lower_bound
             untried = [base, *(self._neighbours(base) if grid is None else grid)]
             while untried := [policy for policy in dict.fromkeys(untried) if policy not in tried]:
                 tried.update(untried)
-                done = pool.map(self._search, untried, itertools.repeat(bound))
+                done = pool.map(self._search, untried)
                 self._searches |= {s.policy: s for s in counted(done, advance) if s}
                 if not self._searches:
                     raise OutOfMemory(f"{base} fails on this trace whatever the capacity")
@@ -173,12 +175,12 @@ class _Explorer:
         had = evidence.capacity if evidence.failures and evidence.is_of(self._base) else None
         return bool(had and search and had >= search.bound and search.trial(had).ran)
 
-    def _search(self, policy: Policy, bound: int) -> Search | None:
+    def _search(self, policy: Policy) -> Search | None:
         try:
-            found = Search(self._evidence.demand, policy, bound)
+            found = Search(self._demands, policy, self._bound)
         except OutOfMemory:
             return None
-        if self._device is not None and self._device >= bound:
+        if self._device is not None and self._device >= self._bound:
             self._on_device[policy] = found.trial(self._device)
         return found.bisect(_TOLERANCE if found.unconstrained.events > _LONG_TRACE else 0)
 

@@ -8,7 +8,7 @@ from jitalloc.support.text import Answer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.question(parser)
+    options.question(parser, "+")
     parser.add_argument(
         "--event", help="explain the state after this event; peak is that of live data"
     )
@@ -19,8 +19,8 @@ def run(arguments: Namespace) -> Answer:
     from jitalloc.answers.messages.reading import trace_or_message
 
     given = None
-    if not arguments.stream:
-        given = trace_or_message(inputs.source(arguments.file), inputs.device(arguments))
+    if not (arguments.stream or inputs.is_job(arguments)):
+        given = trace_or_message(inputs.source(arguments.file[0]), inputs.device(arguments))
     if isinstance(given, Answer):
         return given
     chosen = {name: getattr(arguments, name) for name in ("start", "event", "rows")}

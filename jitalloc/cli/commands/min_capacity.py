@@ -9,7 +9,7 @@ ALIASES = ["min_capacity"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.file(parser)
+    options.file(parser, "+")
     options.policy(parser)
 
 

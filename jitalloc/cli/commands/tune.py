@@ -8,7 +8,7 @@ from jitalloc.support.text import Answer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.file(parser)
+    options.file(parser, "+")
     options.policy(parser)
     options.capacity(parser)
     parser.add_argument(

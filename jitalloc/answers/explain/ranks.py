@@ -1,0 +1,52 @@
+"""Compares the traces of one job: its ranks, or its devices."""
+
+from collections import Counter
+
+import numpy as np
+
+from jitalloc.answers.explain.live_data import LiveData
+from jitalloc.answers.explain.parts import Difference, Rank
+from jitalloc.replay.question import Question
+
+_NOTABLE = 0.01
+"""A line differs if the worst trace has this share of its peak more there than another has."""
+
+
+def rank_table(question: Question) -> list[Rank]:
+    """A row for each trace, the worst first. It replays each."""
+    rows = []
+    for name, rank in question.ranks.items():
+        outcome = rank.failing_outcome()
+        rows.append(
+            Rank(name, rank.evidence.lower_bound, outcome.peak_reserved, rank.fits(outcome))
+        )
+    return rows
+
+
+def differences(question: Question) -> list[Difference]:
+    """The lines that hold more on the worst trace than on another, each trace at its own peak."""
+    if not question.ranks:
+        return []
+    worst, *others = ((name, *_by_line(rank)) for name, rank in question.ranks.items())
+    _, held, largest = worst
+    rows = []
+    for line, size in held.items():
+        name, less, smaller = min(others, key=lambda other: other[1][line])
+        if line and size - less[line] >= _NOTABLE * held.total():
+            rows.append(Difference(line, size, largest[line], name, less[line], smaller[line]))
+    return sorted(rows, key=lambda row: row.other_live - row.live)
+
+
+def _by_line(question: Question) -> tuple[Counter[str], Counter[str]]:
+    """For each line: its live bytes at the peak, and its largest request at any time."""
+    blocks = LiveData(question).blocks
+    if blocks is None:
+        return Counter(), Counter()
+    names, line = blocks.sources(np.arange(len(blocks.born)))
+    rows, _ = blocks.live_at(question.evidence.live_peak.event)
+    held, largest = np.zeros((2, len(names)), np.int64)
+    np.add.at(held, line[rows], blocks.size[rows])
+    np.maximum.at(largest, line, blocks.size)
+    return Counter(dict(zip(names, held.tolist(), strict=True))), Counter(
+        dict(zip(names, largest.tolist(), strict=True))
+    )

@@ -1,0 +1,92 @@
+"""`explain` on what live data is, whether it grows, and on which rank."""
+
+import pytest
+
+import jitalloc as ja
+from jitalloc.cli import main
+from tests.conftest import ROOT
+from tests.events import MiB, trace_of
+
+GiB = 1024 * MiB
+LEAK = ROOT / "tests/data/cases/answers/leak-per-step.csv"
+
+
+def test_a_leak_is_named_with_its_rate_and_the_step_that_fails():
+    found = ja.explain(LEAK, "torch-caching", "12GiB")
+    assert (found.cause, found.growth) == ("leak", 300 * MiB)
+    assert "larger card or another setting only delays" in found.verdict
+    later = ja.explain(LEAK, "torch-caching", 12 * GiB + 100 * 300 * MiB)
+    assert (later.failed, later.runs_out_at - found.runs_out_at) == (
+        False,
+        pytest.approx(100, abs=1),
+    )
+
+
+def test_a_healthy_loop_grows_by_nothing_and_one_pass_has_no_steps():
+    assert ja.explain(ja.workloads.training(8000, layers=2), "torch-caching").growth == 0
+    assert ja.explain(trace_of("a=1 b=2 -a"), "torch-caching").growth is None
+
+
+def test_the_largest_category_gets_its_remedy_and_a_bound(shared):
+    found = ja.explain(shared / "traces/torch-snapshot/lm-train-midrun.pickle.gz")
+    weights = 4 * 3_406_809_600
+    known = [found.categories[name] for name in ("parameter", "gradient", "optimizer")]
+    assert known == [weights, weights, 2 * weights]
+    assert sum(found.categories.values()) == found.parts["live"]
+    for phrase in (
+        "optimizer state",
+        "runs in 26.19 GiB",
+        "against 51.76 GiB",
+        "smaller batch cannot help",
+    ):
+        assert phrase in found.remedy
+
+
+@pytest.fixture
+def ranks():
+    """Rank 1 has the most live data, and rank 2 fragments."""
+    stacks = [[], [("model.py", 1, "load")], [("data.py", 2, "batch")]]
+    scripts = {"r0": "a=100 b=20", "r1": "a=100 b=660", "r2": "a=600 -a b=16 c=600"}
+    stack = {"r0": [1, 2], "r1": [1, 2], "r2": [1, 0, 2, 1]}
+    return {n: trace_of(s, MiB, stack=stack[n], stacks=stacks) for n, s in scripts.items()}
+
+
+def test_the_worst_rank_is_explained_with_the_lines_on_which_it_differs(ranks):
+    found = ja.explain(ranks, "torch-caching")
+    assert [(rank.name, rank.peak_live // MiB) for rank in found.ranks] == [
+        ("r1", 760),
+        ("r0", 120),
+        ("r2", 616),
+    ]
+    assert found.differences == [
+        ("data.py:2 in batch", 660 * MiB, 660 * MiB, "r2", 16 * MiB, 16 * MiB)
+    ]
+    tight = ja.explain(ranks, "torch-caching", "1000MiB")
+    assert (tight.ranks[0].name, tight.cause, tight.fits) == ("r2", "fragmentation", False)
+
+
+def test_one_capacity_and_one_setting_serve_every_rank(ranks):
+    assert ja.min_capacity(ranks, "torch-caching") == 1200 * MiB
+    best = ja.tune(ranks, "torch-caching")[0]
+    assert best.capacity == 760 * MiB
+    assert all(ja.simulate(rank, best.policy, best.capacity).fits for rank in ranks.values())
+
+
+def test_the_devices_of_a_real_snapshot_differ_in_one_line(shared):
+    found = ja.explain(
+        ja.read_traces(shared / "traces/torch-snapshot/expandable-oom-3gpu.pickle.gz")
+    )
+    first = found.differences[0]
+    assert (found.device, round(first.largest / first.other_largest)) == ("cuda:1", 33)
+
+
+def test_the_gate_fails_the_command_unless_the_job_is_shown_to_fit(ranks, tmp_path, capsys):
+    for name, trace in ranks.items():
+        trace.write(tmp_path / f"{name}.csv")
+    job = [str(tmp_path), "--policy", "torch-caching", "--capacity"]
+    for command in ("replay", "explain"):
+        assert main([command, *job, "1000MiB"]) == 0
+        assert main([command, *job, "1000MiB", "--require-fit"]) == 1
+        assert main([command, *job, "1200MiB", "--require-fit"]) == 0
+    final_state = ROOT / "tests/data/cases/answers/no-history-after-peak.json"
+    assert main(["replay", str(final_state), "--capacity", "80GiB", "--require-fit"]) == 1
