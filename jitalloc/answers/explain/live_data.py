@@ -16,11 +16,13 @@ from jitalloc.replay.question import Question
 from jitalloc.replay.run import length_of
 from jitalloc.traces.categories import infer_categories
 from jitalloc.traces.columns import CATEGORIES
-from jitalloc.traces.trace import Events, Stream
+from jitalloc.traces.trace import Stream
 from jitalloc.units import format_size
 
 MOST_EVENTS = 5_000_000
 """A longer trace is not searched for categories and steps, which needs all of it in memory."""
+_MOST_SEARCHED = 100_000
+"""For a longer trace, the gain of a remedy is bounded by live data, and not by a search."""
 _SERIOUS_LEAK = 1 / 2000
 """A leak is the verdict if a step adds this share of the peak of live data."""
 _MOSTLY = 0.9
@@ -89,19 +91,21 @@ class LiveData:
     def _bound(self, blocks: Blocks, name: str) -> str:
         question, trace = self._question, blocks.trace
         chosen = infer_categories(trace, trace.origin, blocks.freed) == CATEGORIES.index(name)
-        demand = question.evidence.demand
+        evidence = question.evidence
+        rest = Muted(evidence.demand, lambda _, events: chosen[events])
+        if len(trace) > _MOST_SEARCHED:
+            less = format_size(live_peak(rest).size)
+            return f"Without any of those blocks live data peaks at {less}, which bounds the gain."
+        policy = question.what_if(resized=True)
         try:
-            needs, less = map(self._need, (demand, Muted(demand, lambda _, events: chosen[events])))
+            needs = Search([evidence.demand], policy, evidence.lower_bound).bisect().scan().capacity
+            without = Search([rest], policy, live_peak(rest).size).bisect().capacity
         except OutOfMemory:
             return ""
         return (
-            f"A replay without any of those blocks runs in {format_size(less)}, against "
+            f"A replay without any of those blocks runs in {format_size(without)}, against "
             f"{format_size(needs)} with them, which bounds the gain."
         )
-
-    def _need(self, trace: Events) -> int:
-        search = Search([trace], self._question.what_if(resized=True), live_peak(trace).size)
-        return search.bisect().capacity
 
     def _batch(self, sizes: dict[str, int]) -> str:
         lasting, peak = sum(sizes[name] for name in _LASTING), sum(sizes.values())
