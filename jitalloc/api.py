@@ -23,11 +23,11 @@ from jitalloc.errors import (
 from jitalloc.formats import read_trace, read_traces, stream_trace
 from jitalloc.memory import Arena, Tensor
 from jitalloc.planning import Plan, plan
-from jitalloc.policies.allocator import Allocator
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import policy, register_policy
 from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
 from jitalloc.recording.record import record_torch
+from jitalloc.replay.stepping.allocator import Allocator
 from jitalloc.traces import workloads
 from jitalloc.traces.trace import Stream, Trace
 

@@ -80,24 +80,29 @@ def block_at(heap: Heap, handle: int) -> Block:
 
 def stats_of(heap: Heap) -> Stats:
     """Takes O(blocks), to find the largest free one."""
-    free = heap.size[np.flatnonzero(heap.state == FREE)]
     now = heap.requested, heap.allocated, heap.reserved
     calls = heap.failure_count, heap.system_allocations, heap.system_frees
-    return Stats(*now, *heap.peaks(), int(free.sum()), int(free.max(initial=0)), *calls)
+    return Stats(*now, *heap.peaks(), *_free_bytes(heap), *calls)
+
+
+def _free_bytes(heap: Heap) -> tuple[int, int]:
+    """The sum of the free blocks, and the largest."""
+    free = heap.size[np.flatnonzero(heap.state == FREE)]
+    return int(free.sum()), int(free.max(initial=0))
 
 
 def out_of_memory(heap: Heap, size: int) -> OutOfMemory:
     """The error for a request that this heap has just refused."""
-    stats = stats_of(heap)
+    free, largest = _free_bytes(heap)
     message = (
-        f"cannot allocate {format_size(size)}: {format_size(stats.free)} is free, "
-        f"but the largest free block is {format_size(stats.largest_free)}"
+        f"cannot allocate {format_size(size)}: {format_size(free)} is free, "
+        f"but the largest free block is {format_size(largest)}"
     )
-    if not stats.free:
+    if not free:
         message = f"cannot allocate {format_size(size)}: there is no free block"
-    elif stats.largest_free >= size:
+    elif largest >= size:
         message += ", which this request cannot use"
-    held = format_size(stats.reserved)
+    held = format_size(heap.reserved)
     limit = f" of {format_size(heap.capacity)}" if heap.capacity <= MAX_SIZE else ""
     return OutOfMemory(f"{message} ({held}{limit} is reserved)")
 

@@ -1,0 +1,246 @@
+"""A policy driven one call at a time, from Python or from the user's own `@njit` code."""
+
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numba.extending import typeof_impl
+
+from jitalloc.engine import step
+from jitalloc.engine.check import check
+from jitalloc.engine.heap import Heap
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_NAMES, OP_RELEASE
+from jitalloc.errors import ArgumentError, StateError
+from jitalloc.policies.allocator import (
+    Block,
+    Stats,
+    block_at,
+    out_of_memory,
+    stats_of,
+    stepping_heap,
+)
+from jitalloc.policies.registry import DEFAULT, PolicyLike
+from jitalloc.policies.registry import policy as as_policy
+from jitalloc.replay.stepping import stepper
+from jitalloc.replay.stepping.editor import Editor
+from jitalloc.replay.stepping.memory_block import MemoryBlock, memory_block_at
+from jitalloc.replay.stepping.numba_type import allocator_type
+from jitalloc.replay.stepping.tables import Contents, contents_of, fill, tables_of
+from jitalloc.support.arguments import whole_number
+from jitalloc.support.forks import wait_before_fork
+from jitalloc.traces.origin import Origin, Recording
+from jitalloc.traces.trace import Trace, assemble
+from jitalloc.units import Size, format_size, parse_size
+
+T = TypeVar("T")
+
+_LOCK = threading.RLock()
+"""Held while Python has a heap on loan, so that other Python threads can wait for it."""
+wait_before_fork(_LOCK)
+
+_EDITED = "Blocks were split, merged or marked by hand, so a replay may place them differently."
+
+
+class _HeapCounter:
+    """A read-only attribute that is the heap's counter of the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, allocator: "Allocator | None", owner: type) -> Any:
+        return self if allocator is None else getattr(allocator._heap, self._name)
+
+    def __set__(self, allocator: "Allocator", value: Any) -> None:
+        raise AttributeError(f"{self._name} is read-only")
+
+
+class Allocator:
+    """A policy over simulated memory, driven step by step. `record` keeps the events for `trace`.
+
+    It can be passed to `@njit` code, which may call `allocate`, `try_allocate`, `free`, `release`
+    and `address`, and read the counters. Tables cannot grow there, so call `reserve` first.
+    Python threads may share it. If compiled code uses it while another thread does, one of the two
+    calls raises `StateError` and changes nothing.
+    """
+
+    requested = _HeapCounter()
+    allocated = _HeapCounter()
+    reserved = _HeapCounter()
+    failure_count = _HeapCounter()
+    system_allocations = _HeapCounter()
+    system_frees = _HeapCounter()
+
+    def __init__(
+        self, policy: PolicyLike = DEFAULT, capacity: Size | None = None, *, record: bool = False
+    ) -> None:
+        self.policy = as_policy(policy)
+        self.capacity = None if capacity is None else parse_size(capacity, "capacity")
+        self._heap = stepping_heap(self.policy, self.capacity)
+        self._stepper = stepper.Stepper(self._heap, bool(record))
+        self._editor = Editor(self.policy, self._stepper)
+        self._pointer = self._stepper.pointer
+        self._step = stepper.run.direct(5)
+
+    def allocate(self, size: Size, stream: int = 0, pool: int = 0) -> int:
+        """A handle for a new block. Raises `OutOfMemory` if the policy cannot serve it."""
+        handle = self.try_allocate(size, stream, pool)
+        if handle is None:
+            raise self._holding(lambda heap: out_of_memory(heap, parse_size(size)))
+        return handle
+
+    def try_allocate(self, size: Size, stream: int = 0, pool: int = 0) -> int | None:
+        """As `allocate`, but a refusal returns None, and costs about as much as a success."""
+        size = size if type(size) is int and 0 <= size < 2**40 else parse_size(size)
+        if stream or pool:
+            stream = whole_number(stream, "stream", -(2**63), 2**63 - 1)
+            pool = whole_number(pool, "pool")
+        handle = self._step(self._pointer, OP_ALLOC, size, stream or 0, pool or 0)
+        if handle < step.REFUSED:
+            handle = self._run(OP_ALLOC, size, stream or 0, pool or 0)
+        return None if handle == step.REFUSED else handle
+
+    def free(self, handle: int) -> None:
+        """Raises `StateError`, and changes nothing, if the handle is not live."""
+        plain = type(handle) is int and 0 < handle < 2**63
+        if not plain or self._step(self._pointer, OP_FREE, handle, 0, 0) != step.DONE:
+            self._on_handle(OP_FREE, handle)
+
+    def release(self) -> int:
+        """Give back what the policy gives back on request, and return how many bytes that was."""
+        return self._run(OP_RELEASE)
+
+    def address(self, handle: int) -> int:
+        """The user's pointer in the simulated address space; 0 for a request of no bytes."""
+        return self._on_handle(stepper.ADDRESS, handle)
+
+    def block(self, handle: int) -> Block:
+        """Where a live allocation lies."""
+        self.address(handle)  # which refuses a handle that is not live
+        return self._holding(lambda heap: block_at(heap, handle))
+
+    def memory_block(self, address: int) -> MemoryBlock:
+        """The block that holds this address. Raises `BoundsError` if none does. Takes O(blocks)."""
+        return memory_block_at(self._holding, address, self._editor)
+
+    def blocks(self) -> dict[str, np.ndarray]:
+        """The block table: `segment`, `offset`, `size`, `requested`, `state` and `index`."""
+        return self._holding(Heap.block_table)
+
+    def tables(self) -> dict[str, np.ndarray]:
+        """The engine's block and segment columns as they are now, by row, links included."""
+        return self._holding(tables_of)
+
+    def stats(self) -> Stats:
+        """The counters, their peaks and the free bytes. Takes O(blocks)."""
+        return self._holding(stats_of)
+
+    def check(self) -> None:
+        """Verify every invariant. Raises `StateError`, which names the row that is corrupt."""
+        self._holding(check)
+
+    def reserve(self, blocks: int, streams: int = 0, events: int = 0) -> None:
+        """Make room for compiled code to hold this many more live blocks, on that many streams.
+
+        With `record=True`, `events` is how many more events it may record.
+        """
+        blocks = whole_number(blocks, "blocks", most=2**28)
+        streams = whole_number(streams, "streams", most=2**28)
+        events = whole_number(events, "events", most=2**30)
+
+        def grow(heap: Heap) -> None:
+            heap.make_room(4 * blocks, 2 * blocks, blocks, streams)
+            self._stepper.make_room(events)
+
+        self._holding(grow)
+
+    def trace(self) -> Trace:
+        """All events so far, refused requests too. Raises `StateError` without `record=True`."""
+        if not self._stepper.recording:
+            raise StateError("the allocator keeps no trace: make it with record=True")
+        log = self._holding(lambda heap: self._stepper.log())
+        log["op"] = np.array(OP_NAMES)[log["op"]]
+        log["id"] = np.unique(log["id"], return_inverse=True)[1]
+        policy = self.policy
+        recording = Recording(policy.name, dict(policy.changed), self.capacity, missing="addresses")
+        notes = (_EDITED,) if self._editor.edits else ()
+        return assemble(log, Origin("allocator", recording=recording, notes=notes))
+
+    def copy(self) -> "Allocator":
+        """An independent allocator in the same state, in which the present handles are live too."""
+        twin = Allocator(self.policy, self.capacity, record=bool(self._stepper.recording))
+        self._holding(lambda heap: twin._restore(*self._state()))
+        return twin
+
+    def __copy__(self) -> "Allocator":
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> "Allocator":
+        return self.copy()
+
+    def __reduce__(self) -> Any:
+        arguments = self.policy, self.capacity, bool(self._stepper.recording)
+        return _unpickled, (*arguments, self.copy()._state())  # which no other thread can change
+
+    def __repr__(self) -> str:
+        held = format_size(self.allocated), format_size(self.reserved)
+        return f"<Allocator {self.policy}: {held[0]} allocated, {held[1]} reserved>"
+
+    def _state(self) -> tuple[Contents, dict[str, np.ndarray], int, int]:
+        log, rows = self._stepper.log(), self._stepper.event_rows
+        return contents_of(self._heap), log, rows, self._editor.edits
+
+    def _restore(
+        self, contents: Contents, log: dict[str, np.ndarray], event_rows: int, edits: int
+    ) -> None:
+        fill(self._heap, contents)
+        self._stepper.restore(log, event_rows)
+        self._editor.edits = edits
+
+    def _run(self, call: int, value: int = 0, stream: int = 0, pool: int = 0) -> int:
+        """Make a call, after waiting for other Python threads and growing the tables."""
+        arguments = self._pointer, call, value, stream, pool
+        with _LOCK:
+            while (outcome := self._step(*arguments)) == step.NEEDS_ROOM:
+                self._holding(self._make_room)
+        if outcome == stepper.BUSY:
+            raise StateError(stepper.IN_USE)
+        return outcome
+
+    def _make_room(self, heap: Heap) -> None:
+        heap.make_room(slots=1, lanes=1)
+        self._stepper.make_room(1)
+
+    def _holding(self, function: Callable[[Heap], T]) -> T:
+        """Call a function with the heap, which nobody else can use meanwhile."""
+        words = self._stepper.words
+        with _LOCK:
+            if words[stepper.HOLDER_WORD] == stepper.PYTHON:  # a signal handler or a finalizer
+                raise StateError(stepper.IN_USE)
+            try:
+                if self._step(self._pointer, stepper.HOLD, 0, 0, 0) == stepper.BUSY:
+                    raise StateError(stepper.IN_USE)
+                return function(self._heap)
+            finally:  # it calls no function, so Ctrl-C cannot cut it short
+                if words[stepper.HOLDER_WORD] == stepper.PYTHON:
+                    words[stepper.HOLDER_WORD] = stepper.NOBODY
+
+    def _on_handle(self, call: int, handle: int) -> int:
+        try:
+            number = operator.index(handle)
+        except TypeError:
+            raise ArgumentError(f"a handle is what allocate returned, not {handle!r}") from None
+        outcome = self._run(call, number) if 0 < number < 2**63 else step.BAD_HANDLE
+        if outcome == step.BAD_HANDLE:
+            raise StateError(f"handle {handle}: {stepper.NOT_LIVE}")
+        return outcome
+
+
+def _unpickled(policy: PolicyLike, capacity: int | None, record: bool, state: Any) -> Allocator:
+    allocator = Allocator(policy, capacity, record=record)
+    allocator._restore(*state)
+    return allocator
+
+
+typeof_impl.register(Allocator)(lambda allocator, context: allocator_type())
