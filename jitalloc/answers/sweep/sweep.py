@@ -1,22 +1,17 @@
 """Many replays, in parallel, into one table."""
 
-import hashlib
-import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jitalloc.answers.search.tune import combinations
-from jitalloc.answers.sweep.workers import Job, outcomes
-from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.formats import TraceLike, is_one_trace
-from jitalloc.policies.policy import Policy
-from jitalloc.policies.registry import BUILT_IN, MODELS, PolicyLike
-from jitalloc.replay.question import Question, as_capacity, ask
-from jitalloc.replay.run import length_of
-from jitalloc.support.arguments import listed
+from jitalloc.answers.sweep.grid import Grid, Point
+from jitalloc.answers.sweep.keys import digests, run_key
+from jitalloc.answers.sweep.workers import outcomes
+from jitalloc.errors import ArgumentError
+from jitalloc.formats import TraceLike
+from jitalloc.policies.registry import PolicyLike
 from jitalloc.support.progress import progress
-from jitalloc.traces.trace import Events
 from jitalloc.units import Size
 
 if TYPE_CHECKING:
@@ -29,41 +24,43 @@ def sweep(
     capacities: Size | Iterable[Size | None] | None = None,
     *,
     settings: Mapping[str, Iterable[Any]] | None = None,
+    seeds: int | Iterable[int] | None = None,
     executor: Any = None,
     workers: int | None = None,
     output: str | os.PathLike[str] | None = None,
 ) -> "pyarrow.Table":
-    """Replay traces x policies x settings x capacities, each from a fresh start: one row a run.
+    """Replay traces x seeds x policies x settings x capacities from a fresh start: one row a run.
 
-    `traces` is one trace, a list, or a dict by name. Each policy takes every combination of the
-    `settings` that it has. Runs go to `workers` threads, or to a `concurrent.futures` executor on
-    this machine, or to a Dask client. A run that raises or kills its worker gets an `error` and
-    costs no other row. Rows are saved to `output` (`.parquet` or `.csv`) as they finish, and those
-    already there are not run again.
+    `traces` is one trace, a list, or a dict by name. Each workload takes each of the `seeds`; a
+    number n means `range(n)`. Each policy takes every combination of the `settings` that it has.
+    Runs go to `workers` threads, or to a `concurrent.futures` executor on this machine, or to a
+    Dask client. A run that raises or kills its worker gets an `error` and costs no other row. Rows
+    are saved to `output` (`.parquet` or `.csv`) as they finish. A run that is already there, with
+    the same events, policy code, settings and capacity, is not repeated.
     """
     from jitalloc.answers.sweep.table import SweepTable  # PyArrow is slow to import
 
-    named = _named(traces)
-    chosen = listed(MODELS if policies is None else policies)
-    limits = [as_capacity(capacity) for capacity in listed(capacities)]
+    grid = Grid(traces, policies, capacities, settings or {}, seeds)
     table = SweepTable(output)
-    jobs, keys = [], []
-    for number, (name, question) in enumerate(named.items()):
-        digest = _digest(question.trace) if output else name
-        varied = _varied(question, chosen, settings or {}, resized=any(limits))
-        for policy, capacity in itertools.product(varied, limits):
-            code = "" if type(policy.model) in BUILT_IN else policy.model.loop().digest
-            key = hashlib.sha256(repr((digest, policy, code, capacity)).encode()).hexdigest()[:20]
-            keys.append((name, policy, capacity, key))
-            if not table.has(key):
-                jobs.append((keys[-1], Job(number, policy, capacity)))
+    contents = digests(grid.traces, workers) if output else list(map(str, range(len(grid.traces))))
+    keys = [run_key(contents[point.job.trace], point.job) for point in grid.points]
+    waiting: dict[str, list[Point]] = defaultdict(list)
 
-    with progress("sweeping", len(jobs)) as advance, table.saving():
-        work = [job for _, job in jobs]
-        for at, figures in outcomes([q.evidence for q in named.values()], work, executor, workers):
-            table.add(*jobs[at][0], figures)
-            advance(1)
-    return table.select([(name, key) for name, *_, key in keys])
+    with table.saving():
+        for point, key in zip(grid.points, keys, strict=True):
+            if figures := table.finished(key):
+                table.add(grid.labels(point), key, figures)
+            else:
+                waiting[key].append(point)
+        runs = list(waiting.items())
+        jobs = [points[0].job for _, points in runs]
+        with progress("sweeping", len(jobs)) as advance:
+            for number, figures in outcomes(grid.traces, jobs, executor, workers):
+                key, points = runs[number]
+                for point in points:
+                    table.add(grid.labels(point), key, figures)
+                advance(1)
+    return table.select([(key, p.name, p.seed) for p, key in zip(grid.points, keys, strict=True)])
 
 
 def compare(
@@ -76,47 +73,3 @@ def compare(
     if "capacities" in options:
         raise ArgumentError("compare takes one capacity; sweep takes several")
     return sweep(trace, policies, [capacity], **options)
-
-
-def _named(traces: Any) -> dict[str, Question]:
-    traces = [traces] if is_one_trace(traces) else traces
-    if isinstance(traces, Mapping):
-        return {str(name): ask(trace).repeatable("sweep") for name, trace in traces.items()}
-    named: dict[str, Question] = {}
-    for trace in traces:
-        question = ask(trace).repeatable("sweep")
-        name = question.trace.origin.source
-        named[f"{name} ({len(named) + 1})" if name in named else name] = question
-    return named
-
-
-def _varied(
-    question: Question,
-    policies: list[PolicyLike],
-    settings: Mapping[str, Iterable[Any]],
-    resized: bool,
-) -> list[Policy]:
-    bases = [question.about(policy).what_if(resized) for policy in policies]
-    changes = combinations(settings)
-    for name in settings:
-        if not any(name.removeprefix(base.model.prefix) in base.settings for base in bases):
-            raise unknown_name("setting", name, {key for base in bases for key in base.settings})
-    if not bases:
-        raise ArgumentError("a sweep needs at least one policy")
-    varied: list[Policy] = []
-    for base in bases:
-        own = [name for name in settings if name.removeprefix(base.model.prefix) in base.settings]
-        varied += dict.fromkeys(base.replace(**{k: change[k] for k in own}) for change in changes)
-    return varied
-
-
-def _digest(trace: Events) -> str:
-    """Tells traces apart when a sweep resumes. It costs one pass, and less than a replay."""
-    digest = hashlib.sha256()
-    with progress("reading", length_of(trace)) as advance:
-        for chunk in trace:
-            for name in ("op", "id", "size", "stream", "pool"):
-                if name in chunk.columns:
-                    digest.update(name.encode() + chunk[name].tobytes())
-            advance(len(chunk))
-    return digest.hexdigest()

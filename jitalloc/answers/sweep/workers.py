@@ -2,161 +2,154 @@
 
 import contextlib
 import functools
-import itertools
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numba import cloudpickle
 
+from jitalloc.answers.sweep.batches import Batch, batches
+from jitalloc.answers.sweep.jobs import Figures, Job, SharedTrace, failure, run_job
 from jitalloc.errors import ArgumentError, import_extra
-from jitalloc.policies.policy import Policy
-from jitalloc.replay.evidence import Evidence
-from jitalloc.replay.outcome import replay
-from jitalloc.replay.run import Setup
-from jitalloc.support.threads import threads
+from jitalloc.support.threads import cores, threads
+from jitalloc.traces.trace import Events
 
 _WORKER_WAIT = 60
 """Seconds to wait for a Dask cluster to have a worker, as after it has lost one."""
 
-Figures = dict[str, Any]
 Outcomes = Iterator[tuple[int, Figures]]
+Results = Iterator[tuple[Batch, list[Figures] | BaseException]]
+"""Each batch, with its jobs' figures or with the exception by which it was lost."""
 
 
-class Job(NamedTuple):
-    trace: int
-    policy: Policy
-    capacity: int | None
+class _Work(NamedTuple):
+    traces: list[SharedTrace]
+    jobs: list[Job]
+
+    def traces_of(self, batch: Batch) -> dict[int, SharedTrace]:
+        return {number: self.traces[number] for number in batch.traces}
+
+    def jobs_of(self, batch: Batch) -> list[Job]:
+        return [self.jobs[number] for number in batch.jobs]
+
+    def alone(self, number: int) -> Batch:
+        return Batch((self.jobs[number].trace,), (number,))
+
+    def batches(self, workers: int) -> Iterator[Batch]:
+        return batches([shared.trace for shared in self.traces], self.jobs, workers)
 
 
-def outcomes(
-    traces: list[Evidence], jobs: list[Job], executor: Any, workers: int | None
-) -> Outcomes:
+def outcomes(traces: list[Events], jobs: list[Job], executor: Any, workers: int | None) -> Outcomes:
     """The number and figures of each job, as it finishes. A job that fails gives only `error`."""
+    runs = Counter(job.trace for job in jobs)
+    work = _Work([SharedTrace(trace, runs[number]) for number, trace in enumerate(traces)], jobs)
     if executor is None:
         with threads(workers) as pool:
-            yield from _on_threads(pool, traces, jobs)
+            yield from _on_threads(pool, work)
     elif isinstance(executor, futures.ThreadPoolExecutor):
-        yield from _on_threads(executor, traces, jobs)
+        yield from _on_threads(executor, work)
     elif hasattr(executor, "scatter"):
-        yield from _on_dask(executor, traces, jobs)
+        yield from _on_dask(executor, work)
     elif hasattr(executor, "submit"):
-        yield from _on_processes(executor, traces, jobs)
+        yield from _on_processes(executor, work)
     else:
         raise ArgumentError(f"an executor is a Dask client or has `submit`, unlike {executor!r}")
 
 
-_FIGURES = (
-    *("peak_requested", "peak_allocated", "peak_reserved", "failure_count", "system_calls"),
-    *("retries", "events", "internal_fragmentation", "external_fragmentation"),
-)
-
-
-def _run(evidence: Evidence, job: Job) -> Figures:
-    try:
-        outcome = replay(Setup(evidence.trace, job.policy, job.capacity))
-        bound = evidence.lower_bound if outcome.failure_count else outcome.peak_requested
-    except Exception as error:
-        return _failure(error)
-    return {name: getattr(outcome, name) for name in _FIGURES} | {
-        "lower_bound": bound,
-        "first_failure": min(outcome.failures, default=None),
-    }
-
-
-def _failure(error: BaseException) -> Figures:
-    return {"error": f"{type(error).__name__}: {error}".strip()}
+def _run_batch(traces: dict[int, SharedTrace], jobs: list[Job]) -> list[Figures]:
+    return [run_job(traces[job.trace], job) for job in jobs]
 
 
 def _gather(
-    submit: Callable[[int], Any], numbers: list[int], completed: Callable[[Any], Any]
-) -> Iterator[tuple[int, Figures | BaseException]]:
-    """Submit the jobs, and give each one's figures, or the exception with which it was lost."""
+    submit: Callable[[Batch], Any], given: Iterable[Batch], completed: Callable[[Any], Any]
+) -> Results:
     waiting = {}
     try:
-        for number in numbers:
+        for batch in given:
             try:
-                waiting[submit(number)] = number
+                waiting[submit(batch)] = batch
             except (futures.BrokenExecutor, OSError) as error:
-                yield number, error
+                yield batch, error
         for future in completed(list(waiting)):
             try:
-                outcome = future.result()
+                result = future.result()
             except Exception as error:
-                outcome = error
-            yield waiting.pop(future), outcome
+                result = error
+            yield waiting.pop(future), result
     finally:
         for future in waiting:
             future.cancel()
 
 
-def _with_retries(
-    first: Iterator[tuple[int, Any]], alone: Callable[[int], Iterator[tuple[int, Any]]]
-) -> Outcomes:
+def _final(results: Results) -> Outcomes:
+    """The outcomes of batches of one job, which are not tried again."""
+    for batch, result in results:
+        yield batch.jobs[0], failure(result) if isinstance(result, BaseException) else result[0]
+
+
+def _with_retries(work: _Work, first: Results, again: Callable[[Batch], Results]) -> Outcomes:
     """A lost worker takes innocent jobs with it, so each of those is run again by itself."""
-    lost = []
-    for number, outcome in first:
-        if isinstance(outcome, BaseException):
-            lost.append(number)
+    lost: list[int] = []
+    for batch, result in first:
+        if isinstance(result, BaseException):
+            lost += batch.jobs
         else:
-            yield number, outcome
-    for number, outcome in itertools.chain.from_iterable(map(alone, lost)):
-        yield number, _failure(outcome) if isinstance(outcome, BaseException) else outcome
+            yield from zip(batch.jobs, result, strict=True)
+    for number in sorted(lost):
+        yield from _final(again(work.alone(number)))
 
 
-def _on_threads(pool: futures.Executor, traces: list[Evidence], jobs: list[Job]) -> Outcomes:
-    def submit(number: int) -> Any:
+def _on_threads(pool: futures.Executor, work: _Work) -> Outcomes:
+    def submit(batch: Batch) -> Any:
         with contextlib.suppress(Exception):  # its run will report it
-            jobs[number].policy.compile()
-        return pool.submit(_run, traces[jobs[number].trace], jobs[number])
+            work.jobs_of(batch)[0].policy.compile()
+        return pool.submit(_run_batch, work.traces_of(batch), work.jobs_of(batch))
 
-    for number, outcome in _gather(submit, list(range(len(jobs))), futures.as_completed):
-        yield number, _failure(outcome) if isinstance(outcome, BaseException) else outcome
+    return _final(_gather(submit, map(work.alone, range(len(work.jobs))), futures.as_completed))
 
 
 @functools.lru_cache(maxsize=1)
-def _load(path: str) -> Evidence:
-    return pickle.loads(Path(path).read_bytes())
+def _load(path: Path) -> dict[int, SharedTrace]:
+    return pickle.loads(path.read_bytes())
 
 
-def _run_spooled(path: str, job: bytes) -> Figures:
-    return _run(_load(path), pickle.loads(job))
+def _run_spooled(path: Path, jobs: bytes) -> list[Figures]:
+    return _run_batch(_load(path), pickle.loads(jobs))
 
 
-def _on_processes(executor: Any, traces: list[Evidence], jobs: list[Job]) -> Outcomes:
+def _on_processes(executor: Any, work: _Work) -> Outcomes:
     """Each trace goes once into a private folder, from which each worker loads it once."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jitalloc-")))
-        for number in {job.trace for job in jobs}:
-            (folder / str(number)).write_bytes(cloudpickle.dumps(traces[number]))
         spare: list[futures.Executor] = []
 
-        def run(pool: Any, numbers: list[int]) -> Iterator[tuple[int, Any]]:
-            def submit(number: int) -> Any:
-                job = jobs[number]
-                return pool.submit(
-                    _run_spooled, str(folder / str(job.trace)), cloudpickle.dumps(job)
-                )
+        def submit(pool: Any, batch: Batch) -> Any:
+            path = folder / f"{batch.traces[0]}-{batch.traces[-1]}"
+            if not path.exists():
+                path.write_bytes(cloudpickle.dumps(work.traces_of(batch)))
+            return pool.submit(_run_spooled, path, cloudpickle.dumps(work.jobs_of(batch)))
 
-            return _gather(submit, numbers, futures.as_completed)
+        def run(pool: Any, given: Iterable[Batch]) -> Results:
+            return _gather(functools.partial(submit, pool), given, futures.as_completed)
 
-        def alone(number: int) -> Iterator[tuple[int, Any]]:
+        def again(batch: Batch) -> Results:
             if not spare:
                 context = getattr(executor, "_mp_context", None)
                 spare.append(stack.enter_context(futures.ProcessPoolExecutor(1, context)))
-            for _, outcome in run(spare[0], [number]):
-                if isinstance(outcome, futures.BrokenExecutor):
+            for _, result in run(spare[0], [batch]):
+                if isinstance(result, futures.BrokenExecutor):
                     spare.clear()
-                yield number, outcome
+                yield batch, result
 
-        yield from _with_retries(run(executor, list(range(len(jobs)))), alone)
+        yield from _with_retries(work, run(executor, work.batches(cores())), again)
 
 
 class _Parcel:
-    """Keeps Dask from looking inside a trace or a job, which it would take for a collection."""
+    """Keeps Dask from looking inside traces or jobs, which it would take for collections."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
@@ -169,24 +162,24 @@ def _unpack(data: bytes) -> _Parcel:
     return _Parcel(pickle.loads(data))
 
 
-def _run_parcels(trace: _Parcel, job: _Parcel) -> Figures:
-    return _run(trace.content, job.content)
+def _run_parcels(traces: _Parcel, jobs: _Parcel) -> list[Figures]:
+    return _run_batch(traces.content, jobs.content)
 
 
-def _on_dask(client: Any, traces: list[Evidence], jobs: list[Job]) -> Outcomes:
+def _on_dask(client: Any, work: _Work) -> Outcomes:
     distributed = import_extra("distributed", "dask")
-    sent: dict[int, Any] = {}
+    sent: dict[tuple[int, ...], Any] = {}
 
-    def submit(number: int) -> Any:
-        trace = jobs[number].trace
-        if trace not in sent or sent[trace].status != "finished":
-            sent[trace] = client.scatter(_Parcel(traces[trace]), hash=False, timeout=_WORKER_WAIT)
-        return client.submit(_run_parcels, sent[trace], _Parcel(jobs[number]), pure=False)
+    def submit(batch: Batch) -> Any:
+        if batch.traces not in sent or sent[batch.traces].status != "finished":
+            sent.clear()  # the cluster keeps earlier traces only until their batches have run
+            parcel = _Parcel(work.traces_of(batch))
+            sent[batch.traces] = client.scatter(parcel, hash=False, timeout=_WORKER_WAIT)
+        jobs = _Parcel(work.jobs_of(batch))
+        return client.submit(_run_parcels, sent[batch.traces], jobs, pure=False)
 
-    def run(numbers: list[int]) -> Iterator[tuple[int, Any]]:
-        return _gather(submit, numbers, lambda f: distributed.as_completed(f, loop=client.loop))
+    def run(given: Iterable[Batch]) -> Results:
+        return _gather(submit, given, lambda f: distributed.as_completed(f, loop=client.loop))
 
-    def alone(number: int) -> Iterator[tuple[int, Any]]:
-        return run([number])
-
-    return _with_retries(run(list(range(len(jobs)))), alone)
+    workers = sum(client.nthreads().values()) or cores()
+    return _with_retries(work, run(work.batches(workers)), lambda batch: run([batch]))

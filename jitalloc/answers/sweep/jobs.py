@@ -1,0 +1,76 @@
+"""One run of a sweep, and the trace that it shares with other runs."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jitalloc.answers.sweep.columns import COUNTS, SHARES
+from jitalloc.policies.policy import Policy
+from jitalloc.replay.evidence import Evidence
+from jitalloc.replay.outcome import replay
+from jitalloc.replay.run import Setup
+from jitalloc.traces.trace import Events
+from jitalloc.traces.workloads import Workload
+
+MAX_HELD_EVENTS = 10_000_000
+"""A longer workload is not held in memory, so each run generates it again."""
+
+Figures = dict[str, Any]
+
+
+class Job(NamedTuple):
+    trace: int
+    """Its number among the sweep's traces."""
+    policy: Policy
+    capacity: int | None
+
+
+class SharedTrace:
+    """The first of its runs generates a workload, and the last lets go of the events."""
+
+    def __init__(self, trace: Events, runs: int) -> None:
+        self.trace, self._runs_left = trace, runs
+        self._evidence: Evidence | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> Any:
+        return SharedTrace, (self.trace, self._runs_left)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[Evidence]:
+        try:
+            with self._lock:
+                if self._evidence is None:
+                    trace = self.trace
+                    if isinstance(trace, Workload) and len(trace) <= MAX_HELD_EVENTS:
+                        trace = trace.load()
+                    self._evidence = Evidence(trace)
+                evidence = self._evidence
+            yield evidence
+        finally:
+            with self._lock:
+                self._runs_left -= 1
+                if self._runs_left <= 0:
+                    self._evidence = None
+
+
+def run_job(shared: SharedTrace, job: Job) -> Figures:
+    """A job that raises gives only `error`."""
+    try:
+        with shared.borrowed() as evidence:
+            job.policy.compile()
+            began = time.thread_time()
+            outcome = replay(Setup(evidence.trace, job.policy, job.capacity))
+            figures: Figures = {"seconds": time.thread_time() - began}
+            failed = outcome.failure_count
+            figures["lower_bound"] = evidence.lower_bound if failed else outcome.peak_requested
+    except Exception as error:
+        return failure(error)
+    figures["first_failure"] = min(outcome.failures, default=None)
+    return figures | {k: getattr(outcome, k) for k in (*COUNTS, *SHARES) if k not in figures}
+
+
+def failure(error: BaseException) -> Figures:
+    return {"error": f"{type(error).__name__}: {error}".strip()}
