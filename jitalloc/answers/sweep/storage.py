@@ -19,6 +19,7 @@ from jitalloc.support.arguments import as_number
 
 Row = dict[str, Any]
 
+_MOST_HEADER_BYTES = 1 << 18
 _TYPES = {name: pa.type_for_alias(alias) for name, alias in TYPES.items()}
 
 
@@ -65,10 +66,8 @@ def read_rows(path: str) -> list[Row]:
     if not os.path.isfile(path) or not os.path.getsize(path):
         return []
     try:
-        table = _read_csv(path) if _is_csv(path) else pyarrow.parquet.read_table(path)
-        names = table.column_names
-        if not set(REQUIRED) <= set(names) or len(set(names)) < len(names):
-            raise ValueError("it has other columns")
+        with pa.OSFile(os.fsencode(path)) as file:
+            table = _read_csv(file) if _is_csv(path) else _read_parquet(file)
         schema = pa.schema(
             (field.name, _TYPES.get(field.name, field.type)) for field in table.schema
         )
@@ -76,16 +75,32 @@ def read_rows(path: str) -> list[Row]:
         return [{name: _restored(path, name, cell) for name, cell in row.items()} for row in rows]
     except (pa.ArrowException, ValueError, OSError) as error:
         raise ArgumentError(
-            f"{path} is not the output of a sweep, so it is kept: {error}"
+            f"{path} is not the output of a sweep, so it is kept ({error}); "
+            "to replace it, pass overwrite=True or --force"
         ) from None
 
 
-def _read_csv(path: str) -> pa.Table:
+def _read_csv(file: pa.NativeFile) -> pa.Table:
+    header = file.read_at(_MOST_HEADER_BYTES, 0).partition(b"\n")[0] + b"\n"
+    names = _checked(pyarrow.csv.read_csv(pa.py_buffer(header)).column_names)
+    types = {name: _TYPES.get(name, pa.string()) for name in names}
     parse = pyarrow.csv.ParseOptions(newlines_in_values=True)
-    with pyarrow.csv.open_csv(path, parse_options=parse) as reader:
-        types = {name: _TYPES.get(name, pa.string()) for name in reader.schema.names}
     convert = pyarrow.csv.ConvertOptions(column_types=types)
-    return pyarrow.csv.read_csv(path, parse_options=parse, convert_options=convert)
+    file.seek(0)
+    return pyarrow.csv.read_csv(file, parse_options=parse, convert_options=convert)
+
+
+def _read_parquet(file: pa.NativeFile) -> pa.Table:
+    parquet = pyarrow.parquet.ParquetFile(file)
+    _checked(parquet.schema_arrow.names)
+    return parquet.read()
+
+
+def _checked(names: list[str]) -> list[str]:
+    """The columns are checked first, since a file of another kind may be a huge trace."""
+    if not set(REQUIRED) <= set(names) or len(set(names)) < len(names):
+        raise ValueError("it has other columns")
+    return names
 
 
 def _restored(path: str, name: str, cell: Any) -> Any:

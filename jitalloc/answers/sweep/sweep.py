@@ -28,6 +28,7 @@ def sweep(
     executor: Any = None,
     workers: int | None = None,
     output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> "pyarrow.Table":
     """Replay traces x seeds x policies x settings x capacities from a fresh start: one row a run.
 
@@ -36,12 +37,13 @@ def sweep(
     Runs go to `workers` threads, or to a `concurrent.futures` executor on this machine, or to a
     Dask client. A run that raises or kills its worker gets an `error` and costs no other row. Rows
     are saved to `output` (`.parquet` or `.csv`) as they finish. A run that is already there, with
-    the same events, policy code, settings and capacity, is not repeated.
+    the same events, policy code, settings and capacity, is not repeated. An `output` that no
+    sweep wrote is refused, unless `overwrite` is true.
     """
     from jitalloc.answers.sweep.table import SweepTable  # PyArrow is slow to import
 
     grid = Grid(traces, policies, capacities, settings or {}, seeds)
-    table = SweepTable(output)
+    table = SweepTable(output, overwrite)
     contents = digests(grid.traces, workers) if output else list(map(str, range(len(grid.traces))))
     keys = [run_key(contents[point.job.trace], point.job) for point in grid.points]
     waiting: dict[str, list[Point]] = defaultdict(list)

@@ -21,7 +21,8 @@ RowId = tuple[str, str, int | None]
 
 
 class SweepTable:
-    def __init__(self, output: str | os.PathLike[str] | None) -> None:
+    def __init__(self, output: str | os.PathLike[str] | None, overwrite: bool) -> None:
+        self._overwrite = overwrite
         self._path = None if output is None else path_of(output)
         self._rows: dict[RowId, Row] = {}
         self._next_save = 0.0
@@ -58,7 +59,13 @@ class SweepTable:
             return []
         began = time.monotonic()
         with locked(self._path):
-            rows, new = read_rows(self._path), dict(self._rows)
+            try:
+                rows = read_rows(self._path)
+            except ArgumentError:
+                if not self._overwrite:
+                    raise
+                rows = []
+            new = dict(self._rows)
             for row in rows:
                 ours = new.pop(_id_of(row), None)
                 if ours and (ours["error"] is None or row["error"] is not None):

@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:
     options.capacity(parser, "append")
     parser.add_argument("--workers", type=int, help="threads (default: one for each core)")
     parser.add_argument("-o", "--output", help="a .parquet or .csv file to save to and resume from")
+    options.force(parser)
     parser.epilog = "Repeat --policy, --capacity, or --set with one key, to try each value."
 
 
@@ -27,6 +28,7 @@ def run(arguments: Namespace) -> Answer:
         settings[name].append(value)
     traces = [inputs.read(arguments, file) for file in arguments.file]
     how = {"settings": settings, "workers": arguments.workers, "output": arguments.output}
+    how["overwrite"] = arguments.force
     rows = ja.sweep(traces, arguments.policy, arguments.capacity, **how).to_pylist()
     sections: list[Section] = []
     for name, trace in zip(dict.fromkeys(row["trace"] for row in rows), traces, strict=True):

@@ -94,18 +94,20 @@ class Allocator:
         """As `allocate`, but a refusal returns None, and costs about as much as a success."""
         size = size if type(size) is int and 0 <= size < 2**40 else parse_size(size)
         if stream or pool:
-            stream = whole_number(stream, "stream", -(2**63), 2**63 - 1)
-            pool = whole_number(pool, "pool")
+            stream, pool = _stream(stream), whole_number(pool, "pool")
         handle = self._step(self._pointer, OP_ALLOC, size, stream or 0, pool or 0)
         if handle < step.REFUSED:
             handle = self._run(OP_ALLOC, size, stream or 0, pool or 0)
         return None if handle == step.REFUSED else handle
 
-    def free(self, handle: int) -> None:
-        """Raises `StateError`, and changes nothing, if the handle is not live."""
-        plain = type(handle) is int and 0 < handle < 2**63
+    def free(self, handle: int, stream: int = 0) -> None:
+        """Raises `StateError`, and changes nothing, if the handle is not live.
+
+        `stream` is the one that frees the block, which matters to a policy with thread caches.
+        """
+        plain = type(handle) is int and 0 < handle < 2**63 and not stream
         if not plain or self._step(self._pointer, OP_FREE, handle, 0, 0) != step.DONE:
-            self._on_handle(OP_FREE, handle)
+            self._on_handle(OP_FREE, handle, _stream(stream or 0))
 
     def release(self) -> int:
         """Give back what the policy gives back on request, and return how many bytes that was."""
@@ -226,15 +228,19 @@ class Allocator:
                 if words[stepper.HOLDER_WORD] == stepper.PYTHON:
                     words[stepper.HOLDER_WORD] = stepper.NOBODY
 
-    def _on_handle(self, call: int, handle: int) -> int:
+    def _on_handle(self, call: int, handle: int, stream: int = 0) -> int:
         try:
             number = operator.index(handle)
         except TypeError:
             raise ArgumentError(f"a handle is what allocate returned, not {handle!r}") from None
-        outcome = self._run(call, number) if 0 < number < 2**63 else step.BAD_HANDLE
+        outcome = self._run(call, number, stream) if 0 < number < 2**63 else step.BAD_HANDLE
         if outcome == step.BAD_HANDLE:
             raise StateError(f"handle {handle}: {stepper.NOT_LIVE}")
         return outcome
+
+
+def _stream(stream: Any) -> int:
+    return whole_number(stream, "stream", -(2**63), 2**63 - 1)
 
 
 def _unpickled(policy: PolicyLike, capacity: int | None, record: bool, state: Any) -> Allocator:

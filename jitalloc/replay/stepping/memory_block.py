@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitalloc.engine.blocks import data_offset, offset_of
-from jitalloc.engine.heap import FREE, HOLE, HUGE, INVALID, NONE, USED, Heap
+from jitalloc.engine.heap import CACHED, FREE, HOLE, HUGE, INVALID, NONE, OVERHEAD, USED, Heap
 from jitalloc.errors import ArgumentError, BoundsError, StateError
 from jitalloc.replay.stepping.editor import Editor
 from jitalloc.support.arguments import whole_number
@@ -28,13 +28,15 @@ class MemoryBlock:
     """
 
     class Type(enum.IntEnum):
-        """Paddle's chunk types, and a part of an expandable segment that has no memory."""
+        """Paddle's chunk types, and the states that only other policies have."""
 
         FREE_CHUNK = FREE
         ARENA_CHUNK = USED
         HUGE_CHUNK = HUGE
         INVALID_CHUNK = INVALID
-        UNMAPPED = HOLE
+        HOLE = HOLE
+        CACHED = CACHED
+        OVERHEAD = OVERHEAD
 
     def __init__(self, access: Access, editor: Editor | None, heap: Heap, row: int) -> None:
         self._access, self._editor = access, editor

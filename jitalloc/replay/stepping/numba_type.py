@@ -140,9 +140,9 @@ def _allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> Any:
 
 
 @overload_method(AllocatorType, "free", **_UNCOUNTED)
-def _free(self: Any, handle: Any) -> Any:
-    def free(self: Any, handle: Any) -> None:
-        _call(self._stepper, OP_FREE, _whole(handle), 0, 0)
+def _free(self: Any, handle: Any, stream: Any = 0) -> Any:
+    def free(self: Any, handle: Any, stream: Any = 0) -> None:
+        _call(self._stepper, OP_FREE, _whole(handle), _whole(stream), 0)
 
     return free
 

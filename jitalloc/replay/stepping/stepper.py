@@ -93,13 +93,13 @@ def _serve(stepper: Stepper, call: int, value: int, stream: int, pool: int) -> i
     if call == OP_ALLOC:
         outcome = step.allocate(heap, value, stream, pool)
     else:
-        outcome = step.free(heap, value) if call == OP_FREE else step.release(heap)
+        outcome = step.free(heap, value, stream) if call == OP_FREE else step.release(heap)
     if stepper.recording and outcome >= step.REFUSED:
         if call == OP_ALLOC:
             id = stepper.events if outcome == step.REFUSED else outcome
             log_event(stepper, call, id, value, stream, pool)
         else:
-            log_event(stepper, call, 0 if call == OP_RELEASE else value, 0, 0, 0)
+            log_event(stepper, call, 0 if call == OP_RELEASE else value, 0, stream, 0)
     return outcome
 
 

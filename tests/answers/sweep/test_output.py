@@ -59,6 +59,14 @@ def test_a_file_that_is_not_a_sweeps_is_left_alone(tmp_path):
     assert (tmp_path / "notes.csv").read_text() == "a,b\n1,2\n"
 
 
+def test_overwrite_replaces_another_kind_of_file_but_keeps_a_sweeps_rows(name, tmp_path):
+    path = tmp_path / f"caf\udce9-{name}"  # a name in Latin-1
+    path.write_text("notes")
+    for capacity in (1, 2):
+        ja.sweep(trace_of("a=1"), "bfc", capacity, output=path, overwrite=True)
+    assert saved(path.rename(tmp_path / name))["capacity"].to_pylist() == [1, 2]
+
+
 def test_streams_that_begin_alike_keep_their_own_rows(tmp_path):
     def stream(size):
         return ja.Stream(

@@ -92,15 +92,12 @@ def test_a_lost_worker_loses_only_the_run_that_killed_it(executor):
 
 
 @pytest.mark.parametrize("executor", ["processes", "dask"], indirect=True)
-def test_a_trace_is_sent_once(executor, monkeypatch):
+def test_a_trace_is_sent_once_and_short_runs_go_in_batches(executor, monkeypatch):
     trace, sent = trace_of("a=1"), []
     monkeypatch.setattr(ja.Trace, "__getstate__", lambda self: sent.append(1) or vars(self), False)
     assert ja.sweep(trace, "bfc", range(1024, 1034), executor=executor)["error"].null_count == 10
     assert sent == [1]
 
-
-@pytest.mark.parametrize("executor", ["processes", "dask"], indirect=True)
-def test_short_runs_travel_in_batches(executor, monkeypatch):
     submit, tasks = executor.submit, []
     monkeypatch.setattr(executor, "submit", lambda *a, **k: tasks.append(1) or submit(*a, **k))
     monkeypatch.setattr(workers, "cores", lambda: 2)

@@ -260,7 +260,7 @@ def test_a_recording_replays_to_the_same_figures():
     first = allocator.allocate("30MiB", stream=3)
     allocator.allocate(100, pool=2)
     assert allocator.try_allocate("1GiB") is None
-    allocator.free(first)
+    allocator.free(first, stream=5)
     allocator.release()
     with pytest.raises(ja.StateError, match="call reserve"):
         fill(allocator.copy(), np.ones(9, np.int64))
@@ -268,7 +268,7 @@ def test_a_recording_replays_to_the_same_figures():
     fill(allocator, np.ones(9, np.int64))
     trace = allocator.trace()
     assert trace.op.tolist() == [0, 0, 0, 1, 2, *[0] * 9, *[1] * 9, 2]
-    assert (trace.stream[0], trace["pool"][1], trace.size[2]) == (3, 2, 2**30)
+    assert (trace.stream[0], trace["pool"][1], trace.size[2], trace.stream[3]) == (3, 2, 2**30, 5)
     result, stats = ja.simulate(trace, capacity="64MiB"), allocator.stats()
     assert (result.policy, result.failures) == (allocator.policy, [2])
     assert (result.peak_reserved, result.system_frees) == (stats.peak_reserved, stats.system_frees)
