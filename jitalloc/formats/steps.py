@@ -10,8 +10,8 @@ import numpy as np
 
 from jitalloc.traces.origin import UNKNOWN
 
-_PROFILER_STEP = re.compile(r"Profiler?Step#")
-_OPTIMIZER_STEP = re.compile(r"Optimizer\.step#.*|Optimization Step")
+_PROFILER_STEP = re.compile(r"\s*Profiler?Step#")
+_OPTIMIZER_STEP = re.compile(r"\s*(Optimizer\.step#\S*|Optimization Step)")
 
 
 class Mark(NamedTuple):
@@ -56,5 +56,5 @@ def _optimizer_ends(marks: list[Mark]) -> list[float]:
         optimizer = _OPTIMIZER_STEP.match(mark.name)
         if optimizer and outer_end < mark.end < math.inf:  # a wrapper's step encloses another
             outer_end = mark.end
-            ends[optimizer[0]].append(mark.end)
+            ends[optimizer[1]].append(mark.end)
     return min(ends.values(), key=lambda each: (len(each), -each[-1]), default=[])

@@ -169,7 +169,7 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and np.isnan(value))
 
 
-def _whole_floats(values: np.ndarray) -> bool:
+def whole_floats(values: np.ndarray) -> bool:
     if values.dtype.kind != "f":
         return False
     return bool(((np.abs(values) <= 2.0**53) & (values == np.trunc(values))).all())
@@ -177,7 +177,7 @@ def _whole_floats(values: np.ndarray) -> bool:
 
 def integers(name: str, values: np.ndarray, places: Places, blank: int | None = None) -> np.ndarray:
     """Whole numbers as int64, with `blank`, if given, where a value is missing."""
-    if values.dtype.kind in "iu" or _whole_floats(values):
+    if values.dtype.kind in "iu" or whole_floats(values):
         return values.astype(np.int64)
     numbers = [blank if is_blank(item) else cell_number(item) for item in values.tolist()]
     if None in numbers:
@@ -192,7 +192,7 @@ def _id(value: Any) -> int | str | None:
 
 
 def _ids(values: np.ndarray, op: np.ndarray, places: Places) -> np.ndarray:
-    if values.dtype.kind in "iu" or _whole_floats(values):
+    if values.dtype.kind in "iu" or whole_floats(values):
         return values.astype(np.int64)
     items = zip(values.tolist(), (op == OP_RELEASE).tolist(), strict=True)
     ids = [(cell_number(item) or 0) if release else _id(item) for item, release in items]
@@ -209,7 +209,7 @@ def checked_sizes(
     values: np.ndarray, op: np.ndarray, places: Places, in_place: bool = False
 ) -> np.ndarray:
     """Only an allocation has a size; every other event gets 0."""
-    if values.dtype.kind == "f" and _whole_floats(values[op == OP_ALLOC]):
+    if values.dtype.kind == "f" and whole_floats(values[op == OP_ALLOC]):
         values = np.where(op == OP_ALLOC, values, 0).astype(np.int64)
     if values.dtype.kind in "iu":
         sizes = np.multiply(

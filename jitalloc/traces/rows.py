@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from jitalloc.traces.columns import (
     flat_array,
     is_blank,
     op_codes,
+    whole_floats,
 )
 from jitalloc.traces.origin import Origin
 
@@ -162,17 +164,19 @@ def _take(columns: Columns, places: Places, rows: np.ndarray) -> tuple[Columns, 
 def _described(name: str, column: np.ndarray) -> np.ndarray | None:
     """A descriptive column as integers. None if it holds something else, such as labels."""
     names: Sequence[str] = CODED.get(name, ())
-    if column.dtype.kind in "Mm":
-        return None
-    if column.dtype.kind not in "iu":
-        cells = column.tolist()
+    if column.dtype.kind == "f":
+        column = np.nan_to_num(column, nan=OPTIONAL[name])
+        if not whole_floats(column):
+            return None
+        column = column.astype(np.int64)
+    elif column.dtype.kind in "OU":
+        codes = map(cache(partial(_code, name=name, names=names)), column.tolist())
         try:
-            codes = {cell: _code(cell, name, names) for cell in set(cells)}
-        except TypeError:
+            column = np.fromiter(codes, np.int64, len(column))
+        except TypeError:  # at the first cell that has no code
             return None
-        if None in codes.values():
-            return None
-        column = np.fromiter(map(codes.__getitem__, cells), np.int64, len(cells))
+    elif column.dtype.kind not in "iu":
+        return None
     if name in ("time", "address") or not len(column):
         return column
     is_valid = column.min() >= OPTIONAL[name] and not (names and column.max() >= len(names))

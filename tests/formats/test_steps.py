@@ -11,7 +11,7 @@ from tests.formats.snapshot.writer import MiB, entry, segment, snapshot
 ADAM, SGD = "Optimizer.step#Adam.step", "Optimizer.step#SGD.step"
 TIMES = (5, 15, 25, 35, 45)
 CASES = {
-    "profiler": ([("ProfilerStep#7", 10, 19), ("ProfilerStep#8", 20, 40)], [-1, 0, 1, 1, -1]),
+    "profiler": ([(" ProfilerStep#7 ", 10, 19), ("ProfilerStep#8", 20, 40)], [-1, 0, 1, 1, -1]),
     "optimizer": ([(ADAM, 12, 16), (ADAM, 30, 35)], [0, 0, 1, 1, 2]),
     "profiler first": (
         [("ProfilerStep#0", 0, 29), ("ProfilerStep#1", 30, 50), (ADAM, 6, 7), (ADAM, 16, 17)],

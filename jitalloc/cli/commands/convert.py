@@ -13,13 +13,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    from jitalloc.formats import write_trace
-
     path = inputs.output_path(arguments)
     if path is None:
         raise ja.ArgumentError("name the file to write: jitalloc convert FILE OUTPUT")
     trace = inputs.read(arguments, arguments.file)
-    write_trace(trace, path, overwrite=arguments.force)
+    trace.write(path, overwrite=arguments.force)
     notes = trace.origin.remarks()
     data = {"output": path, "format": trace.origin.format, "notes": notes}
     return Reply(data, f"Wrote {path}", *notes)

@@ -13,7 +13,8 @@ from jitalloc.traces.columns import NO_OP, op_code
 
 _DELIMITERS = ",;\t| "
 _RULE = re.compile(r"[-=+:|`\s\x1a]*")
-_HASHED_WORD = re.compile(r"#\w")
+_HASHED_WORD = re.compile(r"#(?!\s)")
+_COMMENTED_ROW = re.compile(rb"^#.{0,999}[,;\t|]\d", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,8 @@ def cells_of(
         if 0 < len(hashed) < len(rows):
             problem = "this may be a comment or a row; remove the #, or put a space after it"
             raise source.error(problem, hashed[0])
+        if not rows and first == header.line + 1 and _COMMENTED_ROW.search(block):
+            raise source.error("every row begins with #, which makes it a comment", first)
     if not block.endswith(b"\n") and _is_cut(rows, width):
         raise source.error("the file ends in the middle of a row", lines[-1])
     columns = {

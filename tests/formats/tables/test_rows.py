@@ -110,3 +110,4 @@ def test_a_row_that_is_commented_out_is_passed_over_or_refused_but_never_counted
     assert changes(read(case("commented-lifetime"))) == [4096, -4096]
     assert changes(read("op,id,size\nalloc,1,8\n#alloc,2,8\n# alloc,3,8\n")) == [8]
     assert "line 3: this may be a comment" in refusal("id,lower,upper,size\n1,0,3,8\n#2,0,3,8\n")
+    assert "every row begins with #" in refusal("id,op,size\n# 1,alloc,8\n# 1,free,\n")
