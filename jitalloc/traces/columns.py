@@ -28,7 +28,7 @@ OPTIONAL = {
 
 CATEGORIES = ("unknown", "parameter", "gradient", "optimizer", "activation", "temporary")
 """What the codes in the `category` column of an allocation stand for."""
-CALLS = ("malloc", "calloc", "realloc")
+CALLS = ("malloc", "calloc", "realloc", "mmap")
 """What the codes in the `call` column stand for. A realloc marks its free and its allocation."""
 CODED = {"category": CATEGORIES, "call": CALLS}
 

@@ -39,6 +39,7 @@ class Rows:
         """`id_column` is the table's own name for its ids, which shows if they are pointers."""
         self._has_nulls = is_pointer(id_column)
         self._null_frees = 0
+        self._has_calls = False
         self._devices: set[str] = set()
         self._last_time: float = -np.inf
         self._first_out_of_order = ""
@@ -57,10 +58,13 @@ class Rows:
                 columns[name] = column
         if columns["op"].dtype.kind in "OU":
             columns, places = _from_words(columns, places)
+        self._has_calls |= "call" in columns and bool(columns["call"].any())
         return self._without_nulls(columns, places) if self._has_nulls else (columns, places)
 
     def noted(self, origin: Origin) -> Origin:
-        """The origin, with the repairs and notes of the rows so far."""
+        """The origin, with what the rows so far have shown."""
+        if self._has_calls:
+            origin = replace(origin, framework="malloc")
         notes = []
         if len(self._devices) > 1:
             names = ", ".join(sorted(self._devices)[:_MOST_DEVICES])

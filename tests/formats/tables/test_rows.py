@@ -77,7 +77,8 @@ def test_several_devices_and_times_out_of_order_get_a_note(load):
 
 def test_a_realloc_is_a_free_and_an_allocation(load):
     trace = load("op,id,size,alignment\ncalloc,1,8,0\nrealloc,1,16,0\nalloc,2,4,64\nfree,1,,\n")
-    assert changes(trace) == [8, -8, 16, 4, -16]
+    assert (changes(trace), trace.origin.framework) == ([8, -8, 16, 4, -16], "malloc")
+    assert load("op,id,size,alignment\nalloc,1,8,64\n").origin.framework == ""
     assert (trace["call"].tolist(), trace["alignment"][3]) == ([1, 2, 2, 0, 0], 64)
     with pytest.raises(ja.TraceError, match=r"(line 4|row 2): id 1 is allocated again"):
         load("op,id,size\nalloc,1,8\nrealloc,1,16\nalloc,1,8\n")
