@@ -11,7 +11,15 @@ from jitalloc.support.arguments import whole_number
 from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import UNKNOWN, Origin, Stack
-from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, old_blocks, reshaped
+from jitalloc.traces.reshape.recipe import (
+    Part,
+    Recipe,
+    Source,
+    known_length,
+    old_blocks,
+    read,
+    reshaped,
+)
 from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, frees_of, joined, take
 from jitalloc.traces.reshape.window import live_after
 
@@ -43,7 +51,7 @@ class _Join(Recipe):
 
     def _read(self, number: int) -> Iterator[Part]:
         first = 0
-        for chunk in filter(len, self.sources[number]):
+        for chunk in filter(len, read(self.sources[number])):
             own = {"id": chunk.links.slot.astype(np.int64) * len(self.sources) + number}
             if "stack" in chunk.columns:
                 own["stack"] = self._stack_numbers(number)[chunk["stack"]]

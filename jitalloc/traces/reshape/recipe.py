@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.origin import UNKNOWN, USE, Origin, Recording, Stack
 from jitalloc.traces.reshape.rows import changed
@@ -26,6 +27,22 @@ class Source(Protocol):
 
 def known_length(source: Source) -> int | None:
     return len(source) if isinstance(source, Chunk) else getattr(source, "events", None)
+
+
+def _survived(origin: Origin) -> np.ndarray:
+    """The recorded failures before the last, after which the program went on."""
+    return failed_events(origin)[:-1]
+
+
+def read(source: Source) -> Iterator[Chunk]:
+    """A source's chunks. A reshaped trace marks no failures, so those survived ask for nothing."""
+    survived, first = _survived(source.origin), 0
+    for chunk in source:
+        if len(survived):
+            refused = np.isin(first + np.arange(len(chunk)), survived)
+            chunk = changed(chunk, {"size": np.where(refused, 0, chunk.size)})
+        first += len(chunk)
+        yield chunk
 
 
 class Part(NamedTuple):
@@ -124,6 +141,8 @@ def reshaped(origin: Origin, note: str, start_blocks: np.ndarray, uses: np.ndarr
     if recording:
         recording = replace(recording, start_blocks=start_blocks)
         notes += [] if NO_ADDRESSES in notes else [NO_ADDRESSES]
+    if survived := len(_survived(origin)):
+        notes.append(f"Failed requests that the program survived now ask for 0 bytes: {survived}.")
     return replace(origin, recording=recording, notes=tuple(notes), uses=uses)
 
 

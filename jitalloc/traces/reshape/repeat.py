@@ -12,7 +12,7 @@ from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
 from jitalloc.traces.origin import UNKNOWN, Origin
-from jitalloc.traces.reshape.recipe import Recipe, Source, old_blocks, reshaped
+from jitalloc.traces.reshape.recipe import Recipe, Source, old_blocks, read, reshaped
 from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, take
 from jitalloc.units import format_size
 
@@ -89,7 +89,7 @@ class Repetition(Recipe):
 
     @cached_property
     def period(self) -> Period:
-        return Period(joined(list(iter(self.sources[0]))), self.sources[0].origin, self._keep)
+        return Period(joined(list(read(self.sources[0]))), self.sources[0].origin, self._keep)
 
     def events(self) -> int:
         return len(self.period.first) + (self.count - 1) * self.period.length

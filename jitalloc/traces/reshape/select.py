@@ -14,7 +14,7 @@ from jitalloc.support.arguments import as_number, listed
 from jitalloc.traces.allocations import category_codes
 from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.columns import CATEGORIES
-from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length
+from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, read
 from jitalloc.traces.reshape.rows import changed, joined, take
 from jitalloc.traces.stacks import source_line
 from jitalloc.units import MAX_SIZE, format_size
@@ -43,12 +43,12 @@ class Choice:
     def among(self, source: Source) -> Iterator[tuple[Part, np.ndarray]]:
         """Each chunk, and which of its events are chosen allocations."""
         lines, categories, first, made = _Lines(source, self.lines or []), _Categories(source), 0, 0
-        for chunk in source:
+        for chunk in read(source):
             chosen = chunk.op == OP_ALLOC
             if self.mask is not None:
                 count = int(np.count_nonzero(chosen))
                 if made + count > len(self.mask):
-                    raise self._wrong_length(made + count if chunk is source else "more")
+                    raise self._wrong_length(made + count if isinstance(source, Chunk) else "more")
                 chosen[chosen.copy()] = self.mask[made : made + count]
                 made += count
             if self.lines is not None:

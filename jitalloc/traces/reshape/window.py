@@ -8,7 +8,7 @@ from jitalloc.errors import ArgumentError
 from jitalloc.support.arguments import MAX_COUNT, whole_number
 from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.lifetimes import still_live
-from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, old_blocks
+from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, old_blocks, read
 from jitalloc.traces.reshape.rows import changed, joined, take
 
 
@@ -46,7 +46,7 @@ class Window(Recipe):
 
     def parts(self) -> Iterator[Part]:
         first, live = 0, None
-        for chunk in self.sources[0]:
+        for chunk in read(self.sources[0]):
             start, stop = (
                 min(max(end - first, 0), len(chunk)) for end in (self._start, self._stop)
             )

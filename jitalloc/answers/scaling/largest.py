@@ -1,0 +1,126 @@
+"""The largest size of a job that runs in a capacity.
+
+Fitting is not monotonic: a job can fail at one size and run at a larger one, whose blocks happen to
+pack better. The peak of live data does rise with the size, so bisection on it gives a bound. The
+search replays each size from there down, and then goes on below the answer to find those that fail.
+"""
+
+import bisect
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from jitalloc.answers.scaling.prediction import TooLarge
+from jitalloc.errors import ArgumentError, OutOfMemory
+from jitalloc.policies.registry import PolicyLike
+from jitalloc.replay.bound import live_peak
+from jitalloc.replay.question import ask
+from jitalloc.support.progress import progress
+from jitalloc.traces.trace import Trace
+from jitalloc.units import format_size
+
+MAX_JOB_SIZE = 1 << 40
+_LEAST_RUNS, _MOST_RUNS = 8, 2048
+_SHOWN = 12
+
+
+class Largest(int):
+    """A size whose trace was replayed with no failure. `guarantee` says what else holds."""
+
+    guarantee: str
+    failing: list[int]
+    """The smaller sizes that were tried and fail."""
+    proven: bool
+    """Whether every larger size is known to fail."""
+    notes: list[str]
+
+
+class Limits(NamedTuple):
+    capacity: int
+    policy: PolicyLike | None
+    step: int
+    most: int
+
+
+def search(trace_at: Callable[[int], Trace], limits: Limits, budget: int) -> Largest:
+    """Each of the two scans stops trying every size once it has replayed `budget` events."""
+    capacity, policy, step, most = limits
+    sizes = range(step, most + 1, step)
+    with progress("searching sizes", None) as advance:
+
+        @cache
+        def too_much_data(size: int) -> bool:
+            try:
+                return live_peak(trace_at(size)).size > capacity
+            except TooLarge:
+                return True
+
+        @cache
+        def fails(size: int) -> bool:
+            advance(1)
+            return bool(ask(trace_at(size), policy, capacity, "fresh").outcome().failure_count)
+
+        possible = sizes[: _boundary(sizes, too_much_data)]
+        if len(possible) == len(sizes) and most == MAX_JOB_SIZE:
+            raise ArgumentError("the job's live data does not grow with its size")
+        if not possible:
+            need = format_size(live_peak(trace_at(step)).size)
+            raise OutOfMemory(f"even size {step} has {need} of live data: {_no_size(capacity)}")
+        runs = int(np.clip(budget // max(len(trace_at(possible[-1])), 1), _LEAST_RUNS, _MOST_RUNS))
+        best = next((size for size in possible[::-1][:runs] if not fails(size)), 0)
+        proven = bool(best) or len(possible) <= runs
+        if not proven:
+            lower = possible[:-runs]
+            best = step * bisect.bisect_left(lower, True, key=fails)
+        if not best:
+            raise OutOfMemory(
+                f"live data fits up to size {possible[-1]}, but the allocator fails at each size "
+                f"that was tried, down to {step}: {_no_size(capacity)}"
+            )
+        smaller = range(best - step, 0, -step)
+        near, far = smaller[: runs // 2], smaller[runs // 2 :]  # most failures are near the top
+        tried = [*near, *far[:: max(math.ceil(len(far) / (runs - len(near))), 1)]]
+        found = Largest(best)
+        found.failing, found.proven = sorted(filter(fails, tried)), proven
+    found.guarantee = " ".join(
+        [
+            f"The largest size that runs in {format_size(capacity)} is {best}"
+            + (f", among the multiples of {step}." if step > 1 else "."),
+            _about_larger(found, possible[-1], sizes[-1]),
+            _about_smaller(found.failing, len(tried), len(smaller)),
+        ]
+    ).strip()
+    return found
+
+
+def _boundary(sizes: range, beyond: Callable[[int], bool]) -> int:
+    """How many sizes come before the first that is `beyond`. It tries none above twice that."""
+    low, high = 0, 1
+    while high <= len(sizes) and not beyond(sizes[high - 1]):
+        low, high = high, 2 * high
+    return bisect.bisect_left(sizes, True, low, min(high - 1, len(sizes)), key=beyond)
+
+
+def _no_size(capacity: int) -> str:
+    return f"no size runs in {format_size(capacity)}"
+
+
+def _about_larger(best: Largest, bound: int, last: int) -> str:
+    beyond = "No larger size was asked for." if bound == last else ""
+    if best == bound:
+        return beyond or "Any larger size has too much live data."
+    tried = "each larger size" if best.proven else "the larger sizes that were tried"
+    return f"Live data fits up to size {bound}, but the allocator fails at {tried}."
+
+
+def _about_smaller(failing: list[int], tried: int, smaller: int) -> str:
+    if not smaller:
+        return ""
+    which = "smaller sizes" if tried == smaller else f"{tried:,} smaller sizes that were tried"
+    if not failing:
+        return f"All the {which} run."
+    more = f" and {len(failing) - _SHOWN:,} below those" if len(failing) > _SHOWN else ""
+    return f"Of the {which}, these fail: {', '.join(map(str, failing[-_SHOWN:]))}{more}."

@@ -1,0 +1,72 @@
+"""Predict a job at another size from its recordings, and find the largest size that fits."""
+
+import warnings
+from argparse import ArgumentParser, Namespace
+
+from jitalloc.cli import inputs, options
+from jitalloc.errors import ArgumentError
+from jitalloc.support.arguments import whole_number
+from jitalloc.support.text import Answer, Reply, Section
+from jitalloc.units import format_size
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.file(parser, "+")
+    options.policy(parser)
+    options.capacity(parser)
+    parser.add_argument("--step", default=1, help="with --capacity, try only multiples of this")
+    parser.add_argument("--most", metavar="N", help="with --capacity, try no size above this")
+    parser.add_argument("--at", metavar="N", help="predict this size")
+    parser.add_argument("-o", "--output", help="a .parquet or .csv file for the trace of --at")
+    options.force(parser)
+    parser.epilog = (
+        "Give each file with its batch size or sequence length: "
+        "jitalloc scale 128=small.pickle 256=larger.pickle --capacity 80GiB"
+    )
+
+
+def run(arguments: Namespace) -> Answer:
+    from jitalloc.answers.scaling.job import scale
+    from jitalloc.answers.simulate import simulate
+
+    if arguments.output and not arguments.at:
+        raise ArgumentError("--output writes the trace of one size: give that size with --at")
+    traces = {size: inputs.read(arguments, file) for size, file in _files(arguments.file).items()}
+    _, policy = inputs.trace_and_policy(arguments, traces[max(traces)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # the answer shows them
+        job = scale(traces)
+    data, sections = job.to_dict(), job.sections()
+    answers: list[Section] = []
+    notes: list[str] = []
+    if arguments.at:
+        trace = job.at(arguments.at)
+        result = simulate(trace, policy)
+        data["at"], notes = result.to_dict(), list(result.notes)
+        answers.append(
+            f"At size {arguments.at}, live data peaks at {format_size(result.peak_requested)}, and "
+            f"{result.policy} reserves {format_size(result.peak_reserved)} if it has no limit."
+        )
+        if arguments.output:
+            trace.write(arguments.output, overwrite=arguments.force)
+            answers.append(f"Wrote {arguments.output}")
+    if arguments.capacity:
+        found = job.largest(arguments.capacity, policy, step=arguments.step, most=arguments.most)
+        data["largest"] = {"size": int(found), **vars(found)}
+        answers.append(found.guarantee)
+        notes += found.notes
+    more_notes = [note for note in dict.fromkeys(notes) if note not in sections]
+    return Reply(data, *answers, *sections, *more_notes)
+
+
+def _files(pairs: list[str]) -> dict[int, str]:
+    files: dict[int, str] = {}
+    for pair in pairs:
+        text, _, file = pair.partition("=")
+        if not file:
+            raise ArgumentError(f"give each file with its size, such as 128={pair}")
+        size = whole_number(text, f"the size of {file}", 1)
+        if size in files:
+            raise ArgumentError(f"size {size} is given twice")
+        files[size] = file
+    return files

@@ -1,0 +1,218 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jitalloc as ja
+from jitalloc.answers.scaling import diff, job
+from jitalloc.answers.scaling.job import scale
+from jitalloc.cli import main
+from tests.events import MiB, trace_of
+from tests.traces.samples import levels
+
+LAYER = "x{k}={x} s={s} y{k}={x} -s -x{k} "
+
+
+def model(n, layers=40, x=lambda n: 3 * n, s=lambda n: n * n, extra=""):
+    """Weights, an activation that grows with the size, and scores that grow with its square."""
+    script = "".join(LAYER.format(k=k, x=x(n), s=s(n)) for k in range(layers))
+    return trace_of(f"w=5000 {extra} {script}", unit=4096)
+
+
+def common_length(left, right):
+    row = [0] * (len(right) + 1)
+    for item in left:
+        before = row[:]
+        for at, other in enumerate(right):
+            row[at + 1] = before[at] + 1 if item == other else max(row[at], before[at + 1])
+    return row[-1]
+
+
+@given(*[st.lists(st.integers(0, 3), max_size=30)] * 2)
+def test_the_diff_finds_a_longest_common_subsequence(left, right):
+    edits = len(left) + len(right) - 2 * common_length(left, right)
+    left, right = np.array(left, np.int64), np.array(right, np.int64)
+    found = diff.counterparts(left, right, edits)
+    paired = found != -1
+    assert paired.sum() == common_length(left, right)
+    assert (left[paired] == right[found[paired]]).all()
+    assert (np.diff(found[paired]) > 0).all()
+    assert diff.counterparts(left, right, edits - 1) is None
+
+
+def test_the_diff_carries_on_over_many_rounds(monkeypatch):
+    monkeypatch.setattr(diff, "_ROUND", 16)
+    left = np.arange(5000)
+    right = np.where(left % 70, left, -left - 1)[left % 30 > 0]
+    found = diff.counterparts(left, right, len(left))
+    assert (found != -1).tolist() == np.isin(left, right).tolist()
+    assert (right[found] == left)[found != -1].all()
+
+
+@pytest.mark.parametrize("size", [1, 5, 16, 61])
+def test_two_recordings_predict_powers_of_the_size_exactly(size):
+    scaled = scale({8: model(8), 12: model(12)})
+    assert levels(scaled.at(size)) == levels(model(size))
+    assert scaled.warnings == []
+    assert "quadratic 40" in " ".join(repr(scaled).split())
+
+
+def test_sizes_off_every_power_are_a_flagged_guess_until_a_third_recording_checks_them():
+    def made(n):
+        return model(n, x=lambda n: 3 * n + 7, s=lambda n: n * (n + 1) // 2)
+
+    with pytest.warns(UserWarning, match="follow no power"):
+        guess = scale({8: made(8), 12: made(12)})
+    assert any(note.startswith("Warning") for note in ja.simulate(guess.at(20)).notes)
+    assert guess.at(20).size[1] == made(20).size[1]
+    checked = scale({size: made(size) for size in (8, 12, 16)})
+    assert levels(checked.at(50)) == levels(made(50))
+
+
+@pytest.mark.parametrize(
+    ("recordings", "message"),
+    [
+        ({1: model(1), 2: model(2)}, "at size 1"),
+        ({n: model(n, s=lambda n: n**3) for n in (2, 4)}, "cube"),
+        ({2: model(2), 4: model(4), 8: model(9)}, "As a check.* error of -"),
+        ({2: model(2), 4: model(4, extra="big=9000 -big")}, "only in the recording at size 4"),
+    ],
+)
+def test_a_doubtful_set_is_flagged(recordings, message):
+    with pytest.warns(UserWarning, match=message):
+        assert scale(recordings).warnings
+
+
+@pytest.mark.parametrize(
+    ("recordings", "message"),
+    [
+        ({2: model(2), 4: model(4, layers=50)}, "same calls in the same order"),
+        ({2: model(4), 4: model(2)}, "smaller at 4"),
+        ({2: model(2), 4: model(2)}, "no block grows"),
+        ({2: trace_of("a=1 b=1 -a c=1"), 4: trace_of("a=2 b=2 -b c=2")}, "free different blocks"),
+        ({2: ja.Trace([], [], []), 4: model(4)}, "no history"),
+    ],
+)
+def test_recordings_that_differ_in_more_than_size_are_refused(recordings, message):
+    with pytest.raises(ja.TraceError, match=message):
+        scale(recordings)
+
+
+@pytest.mark.parametrize("given", [{}, {2: model(2)}, [model(2), model(4)], {0: 1, 2: 1}])
+def test_scale_needs_two_sizes(given):
+    with pytest.raises(ja.ArgumentError, match="size"):
+        scale(given)
+
+
+def test_frees_in_another_order_are_the_same_program():
+    small, large = trace_of("a=1 b=2 c=3 -a -b -c"), trace_of("a=2 b=8 c=3 -c -a -b")
+    assert scale({2: small, 4: large}).at(8).size[:3].tolist() == [4, 32, 3]
+
+
+def running_sizes(made, capacity, sizes):
+    return [n for n in sizes if not ja.simulate(made(n), "torch-caching", capacity).failure_count]
+
+
+def uneven(n):
+    return model(n, layers=8, x=lambda n: 61 * n + n % 5 * 11)
+
+
+def even(n):
+    return model(n, layers=8, x=lambda n: 61 * n)
+
+
+@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize(
+    ("made", "given"), [(even, {8: even(8), 16: even(16)}), (even, even), (uneven, uneven)]
+)
+def test_largest_agrees_with_replaying_every_size(made, given, step):
+    sizes = range(step, 100, step)
+    running = running_sizes(made, 140 * MiB, sizes)
+    found = scale(given).largest("140MiB", step=step)
+    assert (found, found.proven) == (max(running), True)
+    assert found.failing == [n for n in sizes if n < found and n not in running]
+    assert found.failing or step > 1
+
+
+def test_a_function_that_follows_a_law_is_called_only_five_times():
+    calls = []
+    found = scale(lambda n: calls.append(n) or even(n)).largest("1GiB")
+    assert calls == [2, 3, 4, found, found + 1]
+
+
+def test_a_short_search_says_that_it_did_not_try_everything(monkeypatch):
+    monkeypatch.setattr(job, "_PREDICTED_EVENTS", 0)
+    scaled = scale({n: trace_of(f"a={n} b={n} -a c={2 * n}", unit=MiB) for n in (2, 4)})
+    found = scaled.largest(3000 * MiB)
+    assert not found.proven
+    assert running_sizes(scaled.at, 3000 * MiB, [found, found + 1]) == [found]
+    assert "smaller sizes that were tried" in found.guarantee
+
+
+def test_largest_stops_at_most_and_explains_when_nothing_fits():
+    scaled = scale({8: even(8), 16: even(16)})
+    assert scaled.largest("A100-80GB", most=20) == 20
+    assert "CUDA context" in scaled.largest("A100-80GB", most=20).notes[-1]
+    with pytest.raises(ja.OutOfMemory, match="even size 1 has"):
+        scaled.largest("1MiB")
+    with pytest.raises(ja.ArgumentError, match="does not grow"):
+        scale(lambda n: even(2)).largest("1GiB")
+    with pytest.raises(ja.ArgumentError, match="larger than the limit"):
+        scaled.at(10**9)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "real"),
+    [
+        (
+            "xl-two-forwards-ctx{}-fp32.pickle.gz",
+            "recordings/xl-two-forwards-ctx512-fp32.pickle.gz",
+        ),
+        ("particle-batch{}.json.gz", "traces/torch-profiler/cuda-particle-transformer.json.gz"),
+    ],
+)
+def test_two_real_recordings_predict_a_third(shared, pattern, real):
+    scaled = scale({n: shared / "recordings" / pattern.format(n) for n in (128, 256)})
+    ours, theirs = ja.simulate(scaled.at(512)), ja.read_trace(shared / real)
+    assert ours.peak_requested == pytest.approx(ja.simulate(theirs).peak_requested, rel=0.002)
+    assert ours.peak_reserved == pytest.approx(theirs.origin.recording.peak_reserved, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {256: "medium-training-ctx256-fp32", 512: "medium-training-ctx512-bf16"},
+        {512: "xl-expandable-ctx512-fp32-grad", 2048: "xl-expandable-ctx2048-fp32-nograd"},
+    ],
+)
+def test_real_recordings_of_different_jobs_are_refused(shared, files):
+    with pytest.raises(ja.TraceError, match="differ in more than size"):
+        scale({n: shared / "recordings" / f"{name}.pickle.gz" for n, name in files.items()})
+
+
+def test_real_recordings_whose_shapes_depend_on_the_data_are_flagged(shared):
+    with pytest.warns(UserWarning, match="depend on the data"):
+        scale({n: shared / "recordings" / f"particle-batch{n}.json.gz" for n in (32, 64)})
+
+
+def test_a_real_job_fails_at_some_sizes_below_the_largest(shared):
+    files = {n: shared / "recordings" / f"xl-fullstep-ctx{n}.pickle.gz" for n in (128, 256)}
+    found = scale(files).largest("56GiB", step=16)
+    assert found == 672
+    assert {288, 304} <= set(found.failing)
+
+
+def test_the_command_predicts_writes_and_searches(tmp_path, capsys):
+    pairs, output = [], tmp_path / "predicted.parquet"
+    for size in (8, 16):
+        even(size).write(tmp_path / f"n={size}.csv")
+        pairs.append(f"{size}={tmp_path}/n={size}.csv")
+    main(["scale", *pairs, "--at", "30", "-o", str(output), "--capacity", "140MiB", "--json"])
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["largest"]["size"] == max(running_sizes(even, 140 * MiB, range(1, 100)))
+    assert answer["at"]["peak_requested"] == max(levels(even(30)))
+    assert levels(ja.read_trace(output)) == levels(even(30))
+    assert main(["scale", pairs[0], "other.csv"]) != 0
+    assert "128=other.csv" in capsys.readouterr().err
