@@ -18,7 +18,7 @@ LAYER = "x{k}={x} s={s} y{k}={x} -s -x{k} "
 def model(n, layers=40, x=lambda n: 3 * n, s=lambda n: n * n, extra=""):
     """Weights, an activation that grows with the size, and scores that grow with its square."""
     script = "".join(LAYER.format(k=k, x=x(n), s=s(n)) for k in range(layers))
-    return trace_of(f"w=5000 {extra} {script}", unit=4096)
+    return trace_of(f"w=5000 {script} {extra}", unit=4096)
 
 
 def common_length(left, right):
@@ -78,6 +78,7 @@ def test_sizes_off_every_power_are_a_flagged_guess_until_a_third_recording_check
         ({n: model(n, s=lambda n: n**3) for n in (2, 4)}, "cube"),
         ({2: model(2), 4: model(4), 8: model(9)}, "As a check.* error of -"),
         ({2: model(2), 4: model(4, extra="big=9000 -big")}, "only in the recording at size 4"),
+        ({n: model(n, extra=f"big={9000 + 999 * n}") for n in (2, 4)}, "0.8% of the blocks"),
     ],
 )
 def test_a_doubtful_set_is_flagged(recordings, message):
@@ -116,11 +117,11 @@ def running_sizes(made, capacity, sizes):
 
 
 def uneven(n):
-    return model(n, layers=8, x=lambda n: 61 * n + n % 5 * 11)
+    return model(n, layers=2, x=lambda n: 61 * n + n % 5 * 11, s=lambda n: n)
 
 
 def even(n):
-    return model(n, layers=8, x=lambda n: 61 * n)
+    return model(n, layers=2, x=lambda n: 61 * n, s=lambda n: n)
 
 
 @pytest.mark.parametrize("step", [1, 4])
@@ -129,23 +130,23 @@ def even(n):
 )
 def test_largest_agrees_with_replaying_every_size(made, given, step):
     sizes = range(step, 100, step)
-    running = running_sizes(made, 140 * MiB, sizes)
-    found = scale(given).largest("140MiB", step=step)
+    running = running_sizes(made, 58 * MiB, sizes)
+    found = scale(given).largest("58MiB", "torch-caching", step=step)
     assert (found, found.proven) == (max(running), True)
     assert found.failing == [n for n in sizes if n < found and n not in running]
-    assert found.failing or step > 1
+    assert found.failing
 
 
 def test_a_function_that_follows_a_law_is_called_only_five_times():
     calls = []
-    found = scale(lambda n: calls.append(n) or even(n)).largest("1GiB")
+    found = scale(lambda n: calls.append(n) or even(n)).largest("58MiB", "torch-caching")
     assert calls == [2, 3, 4, found, found + 1]
 
 
 def test_a_short_search_says_that_it_did_not_try_everything(monkeypatch):
     monkeypatch.setattr(job, "_PREDICTED_EVENTS", 0)
-    scaled = scale({n: trace_of(f"a={n} b={n} -a c={2 * n}", unit=MiB) for n in (2, 4)})
-    found = scaled.largest(3000 * MiB)
+    scaled = scale({n: trace_of(f"a={2 * n} -a b={n} c={2 * n}", unit=MiB) for n in (2, 4)})
+    found = scaled.largest(3000 * MiB, "torch-caching")
     assert not found.proven
     assert running_sizes(scaled.at, 3000 * MiB, [found, found + 1]) == [found]
     assert "smaller sizes that were tried" in found.guarantee
@@ -160,7 +161,7 @@ def test_largest_stops_at_most_and_explains_when_nothing_fits():
     with pytest.raises(ja.ArgumentError, match="does not grow"):
         scale(lambda n: even(2)).largest("1GiB")
     with pytest.raises(ja.ArgumentError, match="larger than the limit"):
-        scaled.at(10**9)
+        scaled.at(10**12)
 
 
 @pytest.mark.parametrize(
@@ -187,9 +188,11 @@ def test_two_real_recordings_predict_a_third(shared, pattern, real):
         {512: "xl-expandable-ctx512-fp32-grad", 2048: "xl-expandable-ctx2048-fp32-nograd"},
     ],
 )
-def test_real_recordings_of_different_jobs_are_refused(shared, files):
-    with pytest.raises(ja.TraceError, match="differ in more than size"):
-        scale({n: shared / "recordings" / f"{name}.pickle.gz" for n, name in files.items()})
+def test_real_recordings_of_different_jobs_are_refused_even_with_no_stacks(shared, files):
+    traces = {n: ja.read_trace(shared / "recordings" / f"{f}.pickle.gz") for n, f in files.items()}
+    for each in (traces, {n: ja.Trace(t.op, t.id, t.size) for n, t in traces.items()}):
+        with pytest.raises(ja.TraceError, match="differ in more than size"):
+            scale(each)
 
 
 def test_real_recordings_whose_shapes_depend_on_the_data_are_flagged(shared):
@@ -209,9 +212,10 @@ def test_the_command_predicts_writes_and_searches(tmp_path, capsys):
     for size in (8, 16):
         even(size).write(tmp_path / f"n={size}.csv")
         pairs.append(f"{size}={tmp_path}/n={size}.csv")
-    main(["scale", *pairs, "--at", "30", "-o", str(output), "--capacity", "140MiB", "--json"])
+    pairs.append("--policy=torch-caching")
+    main(["scale", *pairs, "--at", "30", "-o", str(output), "--capacity", "58MiB", "--json"])
     answer = json.loads(capsys.readouterr().out)
-    assert answer["largest"]["size"] == max(running_sizes(even, 140 * MiB, range(1, 100)))
+    assert answer["largest"]["size"] == max(running_sizes(even, 58 * MiB, range(1, 100)))
     assert answer["at"]["peak_requested"] == max(levels(even(30)))
     assert levels(ja.read_trace(output)) == levels(even(30))
     assert main(["scale", pairs[0], "other.csv"]) != 0

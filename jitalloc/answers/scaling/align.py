@@ -42,7 +42,7 @@ class Alignment(NamedTuple):
 
 
 def align(template: Trace, other: Trace, names: str) -> Alignment:
-    """Raises `TraceError`, which starts with `names`, if the two differ in more than their sizes."""
+    """Raises `TraceError`, which starts with `names`, if the two differ in more than size."""
     callers, traces = Callers(), (template, other)
     olds, borns = [old_blocks(trace.origin) for trace in traces], [born_at(t) for t in traces]
     orders = [_in_order(*each) for each in zip(traces, borns, olds, strict=True)]
@@ -57,8 +57,8 @@ def align(template: Trace, other: Trace, names: str) -> Alignment:
     if found is None:
         raise TraceError(
             f"{names} differ in more than size: of their {lengths[1]:,} and {lengths[0]:,} events, "
-            f"fewer than {_LEAST_ALIGNED:.0%} are the same calls in the same order. Record the same "
-            "code for the same number of steps, with the same precision and options."
+            f"fewer than {_LEAST_ALIGNED:.0%} are the same calls in the same order. Record the "
+            "same code for the same number of steps, with the same precision and options."
         )
     aligned = np.flatnonzero(found != UNKNOWN)
     ours, theirs = orders[0][aligned], orders[1][found[aligned]]
@@ -70,10 +70,12 @@ def align(template: Trace, other: Trace, names: str) -> Alignment:
     is_old = our_blocks < olds[0]
     block[our_blocks[is_old]] = their_blocks[is_old]
     mismatched = block[our_blocks] != their_blocks
-    if mismatched.sum() > _MOST_MISMATCHED * len(mismatched):
+    edits = sum(lengths) - 2 * len(aligned)  # next to each, equal calls may be paired wrongly
+    if mismatched.sum() > edits + _MOST_MISMATCHED * len(mismatched):
         raise TraceError(
-            f"{names} differ in more than size: they make the same calls, but {mismatched.mean():.0%} "
-            "of their frees free different blocks, as when only one of them keeps gradients."
+            f"{names} differ in more than size: they make the same calls, but "
+            f"{mismatched.mean():.0%} of their frees free different blocks, as when only one of "
+            "them keeps gradients."
         )
     block[our_blocks[mismatched]] = UNKNOWN
 

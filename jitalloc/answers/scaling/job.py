@@ -74,7 +74,7 @@ class _Recorded(ScaledJob):
 
     def _largest(self, limits: Limits) -> Largest:
         found = search(self._prediction.at, limits, _PREDICTED_EVENTS)
-        found.notes = self._prediction.remarks(found)
+        found.notes += self._prediction.remarks(found)
         return found
 
     def to_dict(self) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class _Called(ScaledJob):
         with contextlib.suppress(_Mispredicted):
             return self._largest_predicted(limits)
         found = search(self._called, limits, _CALLED_EVENTS)
-        found.notes = [
+        found.notes += [
             "The search assumes that live data never falls as the size rises.",
             *self._called(int(found)).origin.remarks(),
         ]
@@ -140,7 +140,7 @@ class _Called(ScaledJob):
             raise _Mispredicted from None
         if prediction.warnings or not all(_same(self._called(n), predicted[n]) for n in checked):
             raise _Mispredicted
-        found.notes = [
+        found.notes += [
             f"The function was called at sizes {', '.join(map(str, sorted({*sizes, *checked})))}. "
             "The other sizes are predictions, which gave its events exactly at the answer.",
             *self._called(int(found)).origin.remarks(),

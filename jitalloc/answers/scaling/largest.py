@@ -76,8 +76,9 @@ def search(trace_at: Callable[[int], Trace], limits: Limits, budget: int) -> Lar
             lower = possible[:-runs]
             best = step * bisect.bisect_left(lower, True, key=fails)
         if not best:
+            allocator = ask(trace_at(step), policy, capacity).what_if()
             raise OutOfMemory(
-                f"live data fits up to size {possible[-1]}, but the allocator fails at each size "
+                f"live data fits up to size {possible[-1]}, but {allocator} fails at each size "
                 f"that was tried, down to {step}: {_no_size(capacity)}"
             )
         smaller = range(best - step, 0, -step)
@@ -85,12 +86,14 @@ def search(trace_at: Callable[[int], Trace], limits: Limits, budget: int) -> Lar
         tried = [*near, *far[:: max(math.ceil(len(far) / (runs - len(near))), 1)]]
         found = Largest(best)
         found.failing, found.proven = sorted(filter(fails, tried)), proven
+    question = ask(trace_at(best), policy, capacity, "fresh")
+    found.notes = list(filter(None, [question.assumption]))
     found.guarantee = " ".join(
         [
-            f"The largest size that runs in {format_size(capacity)} is {best}"
-            + (f", among the multiples of {step}." if step > 1 else "."),
+            f"With {question.what_if()}, the largest size that runs in {format_size(capacity)} is "
+            f"{best}" + (f", among the multiples of {step}." if step > 1 else "."),
             _about_larger(found, possible[-1], sizes[-1]),
-            _about_smaller(found.failing, len(tried), len(smaller)),
+            _about_smaller(found.failing, step, len(tried), len(smaller)),
         ]
     ).strip()
     return found
@@ -116,11 +119,13 @@ def _about_larger(best: Largest, bound: int, last: int) -> str:
     return f"Live data fits up to size {bound}, but the allocator fails at {tried}."
 
 
-def _about_smaller(failing: list[int], tried: int, smaller: int) -> str:
+def _about_smaller(failing: list[int], step: int, tried: int, smaller: int) -> str:
     if not smaller:
         return ""
     which = "smaller sizes" if tried == smaller else f"{tried:,} smaller sizes that were tried"
     if not failing:
         return f"All the {which} run."
-    more = f" and {len(failing) - _SHOWN:,} below those" if len(failing) > _SHOWN else ""
-    return f"Of the {which}, these fail: {', '.join(map(str, failing[-_SHOWN:]))}{more}."
+    spans = np.split(failing, np.flatnonzero(np.diff(failing) > step) + 1)
+    words = [f"{span[0]} to {span[-1]}" if span[1:].size else str(span[0]) for span in spans]
+    more = ", and more below those" if len(words) > _SHOWN else ""
+    return f"Of the {which}, these fail: {', '.join(words[-_SHOWN:])}{more}."

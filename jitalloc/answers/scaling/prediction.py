@@ -19,10 +19,10 @@ from jitalloc.units import MAX_SIZE, format_size
 
 _WELL_ALIGNED = 0.98
 _MOST_GUESSED = 0.08
-"""A profile's rounded sizes put 3 to 4% of its blocks off the law. Bad sets had 16% and more."""
+"""A profile's rounded sizes put 3 to 4% of its blocks off the law. Bad sets have 16% or more."""
 _MOST_SHRINKING = 0.05
 _MOST_ERROR = 0.01
-"""Of the peak of live data: what unpaired blocks may hold, and what the check may miss by."""
+"""Of the peak of live data: what unpaired blocks may hold, and guesses or the check may miss by."""
 _FURTHEST = 8
 """Predictions have been checked up to this many times the largest recorded size."""
 
@@ -84,11 +84,12 @@ class Prediction:
 
     def _doubts(self) -> Iterator[str]:
         kind = self.laws.kind
-        if (guessed := float((kind == GUESSED).mean())) > _MOST_GUESSED:
+        guessed = float((kind == GUESSED).mean())
+        if guessed > _MOST_GUESSED or self._off_every_power() > _MOST_ERROR * self._peak:
             cure = " A third recording would check that." if len(self.sizes) == 2 else ""
             yield (
-                f"{guessed:.0%} of the blocks follow no power of the size, as when shapes depend on "
-                f"the data. Each is guessed by a straight line.{cure}"
+                f"{guessed:.1%} of the blocks follow no power of the size, as when shapes depend "
+                f"on the data. Each is guessed by a straight line.{cure}"
             )
         if cubes := int((kind == CUBIC).sum()):
             yield (
@@ -103,11 +104,21 @@ class Prediction:
             if len(failed_events(trace.origin)):
                 yield f"The recording at size {size} ran out of memory, so it may be incomplete."
 
+    def _off_every_power(self) -> int:
+        """The most bytes at once by which guesses miss the nearest power, at twice the size."""
+        guessed, missed = self.laws.kind == GUESSED, np.zeros(len(self._made))
+        powers = self._events.size[self._made[guessed], None] * 2.0 ** np.arange(CUBIC + 1)
+        missed[guessed] = np.abs(powers - self.laws.at(2 * self.sizes[-1])[guessed, None]).min(1)
+        return self._peak_with(missed)
+
+    def _peak_with(self, block_sizes: np.ndarray) -> int:
+        return live_peak(self._with(block_sizes.clip(0, MAX_SIZE), self.sizes[-1])).size
+
     def _report_unpaired(self) -> None:
         unpaired = self.laws.kind == UNPAIRED
         if not unpaired.any():
             return
-        held = live_peak(self._with(unpaired * self.laws.at(self.sizes[-1]), self.sizes[-1])).size
+        held = self._peak_with(unpaired * self._events.size[self._made])
         (self.warnings if held > _MOST_ERROR * self._peak else self.notes).append(
             f"Blocks that are only in the recording at size {self.sizes[-1]} keep their size: "
             f"{int(unpaired.sum()):,}, which hold at most {format_size(held)} at once."
@@ -118,9 +129,7 @@ class Prediction:
         rows, size = (observed[:, -3:] != UNKNOWN).all(axis=1), self.sizes[-1]
         predicted = observed[:, -1].astype(float)
         predicted[rows] = fit_laws(self.sizes[:-1], observed[rows, :-1]).at(size)
-        error = (
-            live_peak(self._with(predicted.clip(0, MAX_SIZE), size)).size / max(self._peak, 1) - 1
-        )
+        error = self._peak_with(predicted) / max(self._peak, 1) - 1
         (self.warnings if abs(error) > _MOST_ERROR else self.notes).append(
             f"As a check, the smaller recordings predict the peak of live data at size {size} with "
             f"an error of {error:+.2%}."
