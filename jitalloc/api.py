@@ -1,10 +1,12 @@
 """The public names of `jitalloc`."""
 
 from jitalloc import kit, memory, pools
+from jitalloc.answers.contents.diff import diff
 from jitalloc.answers.explain.explain import explain
 from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.pictures.report.report import report
 from jitalloc.answers.result import Result
+from jitalloc.answers.scaling.job import scale
 from jitalloc.answers.search.capacity import min_capacity
 from jitalloc.answers.search.tune import tune
 from jitalloc.answers.search.tuning import Tuning
@@ -28,6 +30,7 @@ from jitalloc.policies.registry import policy, register_policy
 from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
 from jitalloc.recording.record import record_torch
 from jitalloc.replay.stepping.allocator import Allocator
+from jitalloc.replay.stepping.memory_block import MemoryBlock
 from jitalloc.traces import workloads
 from jitalloc.traces.trace import Stream, Trace
 
@@ -41,6 +44,7 @@ __all__ = [
     "FileError",
     "JitallocError",
     "Manager",
+    "MemoryBlock",
     "MemoryPool",
     "MissingExtra",
     "OutOfMemory",
@@ -56,6 +60,7 @@ __all__ = [
     "TraceError",
     "Tuning",
     "compare",
+    "diff",
     "explain",
     "kit",
     "memory",
@@ -68,6 +73,7 @@ __all__ = [
     "record_torch",
     "register_policy",
     "report",
+    "scale",
     "simulate",
     "stream_trace",
     "sweep",

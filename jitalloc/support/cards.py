@@ -2,7 +2,7 @@
 
 import re
 
-from jitalloc.errors import unknown_name
+from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.units import MiB, format_size, parse_size
 
 CONTEXT = 768 * MiB
@@ -40,7 +40,8 @@ def _card(value: object) -> str | None:
     if not isinstance(value, str) or not value.strip()[:1].isalpha():
         return None
     if _key(value) not in _NAMES:
-        raise unknown_name("capacity or card", value, CARDS)
+        problem = unknown_name("card", value, CARDS)
+        raise ArgumentError(f"capacity must be a size such as '24GiB', or a card's name; {problem}")
     return _NAMES[_key(value)]
 
 

@@ -34,7 +34,7 @@ def test_a_cards_memory_is_just_under_that_in_a_real_profile(shared, card, file)
 
 
 def test_an_unknown_card_is_refused_with_the_known_ones():
-    with pytest.raises(ArgumentError, match=r"unknown capacity or card 'A100'.*A100-40GB, A100-80"):
+    with pytest.raises(ArgumentError, match=r"unknown card 'A100'.*A100-40GB, A100-80"):
         parse_capacity("A100")
 
 

@@ -4,8 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from jitalloc.answers.messages.message import MessageExplanation, any_message, as_file, only_message
-from jitalloc.errors import TraceError
-from jitalloc.files.source import Source
+from jitalloc.files.source import NotATrace, Source
 
 if TYPE_CHECKING:
     from jitalloc.traces.trace import Trace
@@ -26,7 +25,7 @@ def trace_or_message(
 
         try:
             return format_to_read(source).read(source, device)
-        except TraceError:
+        except NotATrace:
             if explanation := any_message(source):
                 return explanation
             raise

@@ -13,11 +13,11 @@ from jitalloc.formats.snapshot.tables import (
     SEGMENT_ALLOC,
     Snapshot,
 )
+from jitalloc.policies.torch_caching.conf import ASCEND_PADDING
 from jitalloc.policies.torch_caching.pools import LARGE_SIZE, SMALL_SIZE
 from jitalloc.policies.torch_caching.rounding import least_blocks
 from jitalloc.units import MiB
 
-ASCEND_PADDING = 32
 PADDED = (
     f"Each block has room for {ASCEND_PADDING} bytes more than its request, as on Ascend, so the "
     f"replay uses padding={ASCEND_PADDING}."
