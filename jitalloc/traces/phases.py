@@ -156,6 +156,8 @@ def backward_passes(
     marked[1:-1] |= marked[:-2] & marked[2:] & (mark[1:-1] == 0)
     seeds = np.flatnonzero((mark & Mark.SEED != 0) & np.append(marked[1:], False))
     seeds = seeds[(mark[seeds] & Mark.PYTHON != 0) | ~marked[seeds]]
+    if len(seeds) and marked[seeds[-1]] and died[seeds[-1]] > born[-1]:
+        marked[seeds[-1] :] = True  # `backward` has not returned, whatever hooks it is running
     # A seed that the program holds on to says nothing about the end of its pass.
     later = np.append(born[seeds[1:]], length)
     optimizer = np.append(born[mark & Mark.OPTIMIZER != 0], length)

@@ -36,7 +36,7 @@ def _annotated(blocks: Blocks) -> np.ndarray:
     """What follows an optimizer's last step is no step unless it allocates."""
     step = np.maximum.accumulate(blocks.trace["step"])
     starts = np.flatnonzero(np.diff(step, prepend=UNKNOWN))
-    return starts[starts <= blocks.born[-1]]
+    return starts[np.diff(np.searchsorted(blocks.born, starts), append=len(blocks.born)) > 0]
 
 
 def _by_passes(blocks: Blocks) -> np.ndarray:
@@ -115,8 +115,10 @@ def _by_lifetimes(blocks: Blocks) -> tuple[np.ndarray, int]:
 
 
 def _are_layers(blocks: Blocks, starts: np.ndarray, last: int) -> bool:
-    """Whether a repetition that ends at event `last` may be the layers of one forward pass."""
+    """Whether a repetition that ends at event `last` may be the layers of a single pass."""
     period = slice(*np.searchsorted(blocks.born, starts[-2:]))
+    if (blocks.mark[period] & Mark.BACKWARD).any() or (blocks.mark[period] & Mark.OPTIMIZER).all():
+        return True  # several passes would have been found as such
     forward = blocks.mark & Mark.FORWARD != 0
     if forward[period].all():
         first, after = np.searchsorted(blocks.born, [starts[0], last + 1])

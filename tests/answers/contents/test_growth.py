@@ -122,9 +122,9 @@ def test_a_distant_failure_is_found_from_the_trend(monkeypatch):
     assert growth.runs_out_at("80GiB", "torch-caching") == pytest.approx(replayed, rel=0.01)
 
 
-def record_training(steps, keeps_graphs, lengths=lambda step: 4000):
+def record_training(steps, keeps_graphs, lengths=lambda step: 4000, stacks=False):
     torch = import_torch()
-    with ja.record_torch("cpu") as recorder:
+    with ja.record_torch("cpu", stacks=stacks) as recorder:
         model, losses = small_model(), []
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(steps):
@@ -138,7 +138,7 @@ def record_training(steps, keeps_graphs, lengths=lambda step: 4000):
 
 
 def test_a_real_loop_that_keeps_its_graphs_is_found_with_its_line_and_its_last_step():
-    growth, longer = find_growth(record_training(6, True)), record_training(40, True)
+    growth, longer = find_growth(record_training(6, True, stacks=True)), record_training(40, True)
     # The graph holds the tokens and targets, the embedding, four layers' outputs and the softmax.
     assert growth.per_step == pytest.approx(4000 * (2 * 8 + 4 * (24 + 4 * 40 + 7)), rel=0.01)
     assert any("training.py" in source for source, _ in growth.lines)
@@ -169,3 +169,10 @@ def test_no_real_recording_leaks(shared):
     assert len(found["lm-small-midrun.pickle.gz"].steps) == 5
     assert len(found["cuda-resnet50-2021-no-addr.json.gz"].steps) == 6
     assert found["xl-two-forwards-ctx128-fp32.pickle.gz"] is None
+
+
+def test_no_part_of_one_real_step_leaks(shared):
+    trace = ja.read_trace(shared / "traces/torch-snapshot/lm-train-midrun.pickle.gz")
+    cuts = range(0, len(trace), 2000)
+    parts = [*(trace[:cut] for cut in cuts), *(trace[cut : cut + 2000] for cut in cuts)]
+    assert [find_growth(part) for part in parts] == [None] * len(parts)

@@ -9,7 +9,7 @@ from jitalloc.answers.contents.steps import find_steps
 from jitalloc.traces.trace import assemble
 from tests.events import trace_of
 from tests.traces.pytorch import import_torch
-from tests.traces.training import Job, loss_of, small_model
+from tests.traces.training import STACKS, Job, loss_of, small_model
 
 
 def with_step(trace, step):
@@ -76,6 +76,19 @@ def test_nor_are_they_if_the_pass_is_cut_short():
     job = Job()
     forward(job)
     del job.rows[50:]
+    assert find_steps(job.trace()) is None
+
+
+@pytest.mark.parametrize(
+    "stacks", [("backward", "backward"), ("backward", "main"), ("update",) * 2]
+)
+def test_nor_are_those_of_a_backward_pass_or_an_update_that_is_cut_short(stacks):
+    job = Job()
+    if "backward" in stacks:
+        job.alloc(4, "seed")
+    for _ in range(12):
+        job.alloc(100, stacks[0])
+        job.free(job.alloc(50, [("", 0, "aten::mul"), *STACKS[stacks[1]]]))
     assert find_steps(job.trace()) is None
 
 
