@@ -26,6 +26,8 @@ OTHER_LIBRARIES = {
     "_exit",  # os
     "_cache",  # Numba
 }
+PYTORCH_HOOKS = "jitalloc.recording.dry.hooks"
+"""The one module that may use any private attribute of PyTorch."""
 
 
 def module_of(path):
@@ -107,7 +109,7 @@ def test_no_package_touches_the_private_attributes_of_another():
         f"{module}, line {node.lineno}: {ast.unparse(node)}"
         for module, tree in TREES.items()
         for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and is_private(node.attr)
+        if module != PYTORCH_HOOKS and isinstance(node, ast.Attribute) and is_private(node.attr)
         if not is_own_attribute(node) and node.attr not in known[package_of(module)]
     ]
     assert not touched, "\n".join(touched)

@@ -7,12 +7,6 @@ import pytest
 from jitalloc.errors import ArgumentError, MissingExtra, StateError
 from jitalloc.recording.record import record_torch
 from tests.formats.snapshot.writer import ALLOC, FREE, Job
-from tests.traces.pytorch import import_torch
-
-
-@pytest.fixture
-def torch():
-    return import_torch()
 
 
 def test_a_cpu_recording_has_the_blocks_allocations_and_frees(torch):

@@ -1,0 +1,1 @@
+"""What a CUDA build of PyTorch does and the meta device does not."""

@@ -1,0 +1,213 @@
+"""Sees every call of PyTorch's Python interface, and lets the meta device pass for the GPU.
+
+A CUDA device in a call becomes the meta device, and a tensor there says that it is on `cuda:0`.
+Libraries therefore take their CUDA paths, such as an optimizer's foreach kernels.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitalloc.recording.dry import hooks
+from jitalloc.recording.dry.log import Log, refusal
+from jitalloc.recording.dry.operators import Operators
+from jitalloc.recording.dry.storages import CUDA, META, block_of, on_gpu
+
+_Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_ON_GPU: dict[Any, Callable[..., Any]] = {
+    Tensor.device.__get__: lambda tensor: CUDA,
+    Tensor.is_cuda.__get__: lambda tensor: True,
+    Tensor.is_meta.__get__: lambda tensor: False,
+    Tensor.get_device: lambda tensor: CUDA.index,
+    Tensor.record_stream: lambda tensor, stream: None,
+    Tensor.tolist: lambda tensor: tensor.cpu().tolist(),
+    Tensor.__format__: lambda tensor, spec: format(tensor.detach().cpu(), spec),
+    Tensor.__repr__: lambda tensor, **_: f"{repr(tensor.detach().cpu())[:-1]}, device='{CUDA}')",
+}
+"""What these methods do for a tensor on the GPU."""
+_TO_PARAMETERS = ("device", "dtype", "non_blocking", "copy")
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_TAKE_SIZES = {
+    *(torch.arange, torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.topk),
+    *(torch.narrow, torch.split, torch.reshape, Tensor.narrow, Tensor.split, Tensor.topk),
+    *(Tensor.view, Tensor.reshape, Tensor.expand, Tensor.repeat, Tensor.new_zeros),
+    torch.nn.functional.one_hot,
+}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_RECURRENT_NOTE = (
+    "Recurrent layers ran one time step at a time. A GPU runs them in cuDNN, whose memory differs."
+)
+
+
+class Functions(torch.overrides.TorchFunctionMode):
+    def __init__(self, log: Log, operators: Operators) -> None:
+        super().__init__()
+        self._log, self._operators = log, operators
+        self._factories = hooks.factories()
+        self._handlers: dict[Any, _Handler] = {
+            torch.device: _device,
+            hooks.parse_to: _parse_to,
+            hooks.can_share_data: _can_share_data,
+            Tensor.data.__set__: self._set_data,
+            Tensor.cuda: self._cuda,
+            Tensor.to: self._to,
+            Tensor.type: self._type,
+            Tensor.__getitem__: self._index,
+            **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._isfinite),
+            **dict.fromkeys(_RECURRENT, self._recurrent),
+            **dict.fromkeys(_TAKE_SIZES, self._sized),
+        }
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function in _ON_GPU and on_gpu(args[0]):
+            return _ON_GPU[function](*args, **kwargs or {})
+        return self._handlers.get(function, self._call)(function, args, kwargs or {})
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For Python code that PyTorch calls back: it leaves this mode while a function runs."""
+        is_active = self in hooks.function_modes()
+        with hooks.with_function_modes(), nullcontext() if is_active else self:
+            yield
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+        device = kwargs.get("device")
+        if device is None and function in self._factories:
+            device = hooks.default_device()
+        if device is None and function is Tensor.new_tensor and on_gpu(args[0]):
+            device = CUDA
+        destination = self._destination(device)
+        if not destination:
+            return function(*args, **kwargs)
+        if function in _FROM_DATA and not isinstance(args[-1], Tensor):
+            return self._from_data(function, args, kwargs, device)
+        return self._towards(destination, function, *args, **{**kwargs, "device": META})
+
+    def _destination(self, device: Any) -> str:
+        """`"cuda"` or `"meta"` for those devices, and empty for any other."""
+        if device is None:
+            return ""
+        device = _as_device(device)
+        if device.type == "cuda" and device.index:
+            raise refusal(f"a dry run has one GPU, so there is no {device}")
+        return device.type if device.type in ("cuda", "meta") else ""
+
+    def _towards(self, destination: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+        self._operators.destination = destination
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._operators.destination = ""
+
+    def _from_data(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any
+    ) -> Any:
+        """Made on the host and moved, since the meta device would drop the data unseen."""
+        tensor = function(*args, **{**kwargs, "device": "cpu"})
+        moved = self._to(Tensor.to, (tensor.detach(), device), {})
+        return moved.requires_grad_(tensor.requires_grad)
+
+    def _cuda(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        device = args[1] if len(args) > 1 else kwargs.get("device")
+        options = {name: value for name, value in kwargs.items() if name != "device"}
+        return self._to(Tensor.to, (args[0], CUDA if device is None else device), options)
+
+    def _to(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source, *rest = args
+        if rest and isinstance(rest[0], str | int | torch.device):
+            kwargs = {**kwargs, **dict(zip(_TO_PARAMETERS, rest, strict=False))}
+            rest = []
+        if on_gpu(source) and self._destination(kwargs.get("device")) == "meta":
+            kwargs = {**kwargs, "copy": True}
+        return self._call(function, (source, *rest), kwargs)
+
+    def _type(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The older spelling of types, such as `torch.cuda.FloatTensor`."""
+        source, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
+        if wanted is None:
+            return function(source).replace("meta", "cuda" if on_gpu(source) else "meta")
+        if isinstance(wanted, str) and wanted.startswith("torch.cuda."):
+            wanted = getattr(torch.cuda, wanted.removeprefix("torch.cuda."))
+        if getattr(wanted, "is_cuda", False):
+            return self._to(Tensor.to, (source, CUDA, wanted.dtype), {})
+        return function(*args, **kwargs)
+
+    def _set_data(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A parameter stays the same object when it moves, so that ties and optimizers hold."""
+        tensor, data = args
+        if tensor.is_meta == data.is_meta:
+            function(tensor, data)
+        else:
+            gradient = tensor.grad
+            hooks.swap_contents(tensor, data.detach().requires_grad_(tensor.requires_grad))
+            if gradient is not None:
+                self._set_data(function, (gradient, gradient.to(data)), {})
+                tensor.grad = gradient
+        if isinstance(tensor, torch.nn.Parameter) and (block := block_of(tensor, self._log)):
+            self._log.label(block.id, "parameter")
+
+    def _index(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        indices = args[1] if isinstance(args[1], tuple) else args[1:]
+        if args[0].is_meta and any(map(_is_list_of_numbers, indices)):
+            indices = tuple(
+                self._call(Tensor.new_tensor, (args[0], index), {"dtype": type(index[0])})
+                if _is_list_of_numbers(index)
+                else index
+                for index in indices
+            )
+            args = (args[0], indices)
+        slices = [index for index in indices if isinstance(index, slice)]
+        if any(isinstance(end, Tensor) for each in slices for end in (each.start, each.stop)):
+            return self._sized(function, args, kwargs)
+        return function(*args)
+
+    def _sized(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._operators.sizing = function.__name__.replace("__getitem__", "slicing")
+        try:
+            return self._call(function, args, kwargs)
+        finally:
+            self._operators.sizing = ""
+
+    def _isfinite(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if block := block_of(result, self._log):
+            block.values, block.guess = None, True
+        return result
+
+    def _recurrent(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if on_gpu(args[0]):
+            self._log.note(_RECURRENT_NOTE)
+        return function(*args, **kwargs)
+
+
+def _is_list_of_numbers(index: Any) -> bool:
+    return isinstance(index, list) and bool(index) and all(isinstance(x, int) for x in index)
+
+
+def _as_device(device: Any) -> Any:
+    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+
+def _device(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _as_device(*args) if len(args) == 1 and not kwargs else function(*args, **kwargs)
+
+
+def _parse_to(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if args and isinstance(args[0], Tensor) and on_gpu(args[0]):
+        args = (CUDA, args[0].dtype, *args[1:])
+    elif args and isinstance(args[0], int):
+        args = (_as_device(args[0]), *args[1:])
+    return function(*args, **kwargs)
+
+
+def _can_share_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    first, second = (each.is_cpu or on_gpu(each) for each in args)
+    return (first and second) or (first == second and function(*args))

@@ -1,0 +1,127 @@
+"""All that a dry run needs from PyTorch's private interfaces. Only version 2.13 is tested."""
+
+import functools
+import pkgutil
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jitalloc.errors import MissingExtra
+
+
+def _unsupported(lack: str) -> MissingExtra:
+    return MissingExtra(
+        f"a dry run needs {lack}, which PyTorch {torch.__version__} lacks: use PyTorch 2.13"
+    )
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise _unsupported(name.replace(":", ".")) from None
+
+
+def _place(name: str) -> tuple[Any, str]:
+    """The owner and the name of an attribute that a dry run replaces."""
+    _find(name)
+    owner, _, attribute = name.rpartition(".")
+    return _find(owner), attribute
+
+
+# Optimizers import Dynamo on first use, and it would remember the stand-ins for CUDA.
+_find("torch._dynamo")
+
+RUN_BACKWARD = _place("torch:autograd._engine_run_backward")
+GROUP_BY_DEVICE = _place("torch:_C._group_tensors_by_device_and_dtype")
+TRUNCATED_NORMAL = _place("torch:nn.init._no_grad_trunc_normal_")
+CONVERT_MODULE = _place("torch:nn.Module._apply")
+START_CUDA = _place("torch:cuda._lazy_init")
+
+HigherOrderOperator = _find("torch:_ops.HigherOrderOperator")
+parse_to = _find("torch:_C._nn._parse_to")
+can_share_data = _find("torch:_has_compatible_shallow_copy_type")
+swap_contents = _find("torch:_C._swap_tensor_impl")
+is_view = _find("torch:Tensor._is_view")
+without_function_modes = _find("torch:_C.DisableTorchFunction")
+with_function_modes = _find("torch:_C._EnableTorchFunction")
+function_modes = _find("torch:overrides._get_current_function_mode_stack")
+factories = _find("torch.utils._device:_device_constructors")
+map_only = _find("torch.utils._pytree:tree_map_only")
+
+_KEY = _find("torch:_C.DispatchKey")
+_has_kernel = _find("torch:_C._dispatch_has_kernel_for_dispatch_key")
+_destroy = _find("torch:library.Library._destroy")
+_devices = _find("torch.utils._device")
+
+with_autocast_key = functools.partial(_find("torch:_C._IncludeDispatchKeyGuard"), _KEY.AutocastCUDA)
+without_autocast_key = functools.partial(
+    _find("torch:_C._ExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKeySet")(_KEY.AutocastCUDA)
+)
+
+
+class DispatchMode(_find("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper that this asks for costs time, and would be in every stack
+
+
+def operator(name: str) -> Any:
+    """The ATen operator of a name such as `add.Tensor`."""
+    packet, _, overload = name.partition(".")
+    return _find(f"torch:ops.aten.{packet}.{overload or 'default'}")
+
+
+def schema(function: Any) -> Any:
+    return function._schema
+
+
+def is_composite(function: Any) -> bool:
+    """Whether devices run this operator by calling other operators."""
+    name = function.name()
+    return _has_kernel(name, "CompositeImplicitAutograd") and not _has_kernel(name, "CPU")
+
+
+def run_composite(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the C++ kernel of a composite operator, and not a decomposition written in Python."""
+    return function._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def default_device() -> Any:
+    """The device of `with torch.device(...)` or `set_default_device`; None if there is none."""
+    return _devices.CURRENT_DEVICE
+
+
+@contextmanager
+def registered(kernels: Mapping[str, Callable[..., Any]], key: str) -> Iterator[None]:
+    """Inside the block, these are the named operators' kernels for a dispatch key."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is overridden
+            for name, kernel in kernels.items():
+                library.impl(name, functools.partial(_run_kernel, kernel), key)
+        yield
+    finally:
+        _destroy(library)
+
+
+def _run_kernel(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with without_function_modes():  # as a kernel written in C++ would be
+        return kernel(*args, **kwargs)
+
+
+@functools.cache
+def autocast_list(name: str) -> list[str]:
+    """The operators in one of CUDA's autocast lists, from the header that PyTorch installs."""
+    header = Path(torch.__file__).parent / "include" / "ATen" / "autocast_mode.h"
+    text = header.read_text(encoding="utf-8") if header.is_file() else ""
+    macro = re.search(rf"#define AT_FORALL_{name}\(_\)((?:.*\\\n)+.*)", text)
+    if macro is None:
+        raise _unsupported(f"the list AT_FORALL_{name} in {header}")
+    return [entry.replace(", ", ".") for entry in re.findall(r"\b_\(([\w, ]+)\)", macro[1])]

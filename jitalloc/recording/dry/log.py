@@ -1,0 +1,183 @@
+"""The events of a dry run, with the stack, step and category of each."""
+
+import inspect
+import itertools
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import numpy as np
+
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.errors import StateError
+from jitalloc.traces.columns import CATEGORIES
+from jitalloc.traces.origin import USE, Frame, Origin, Stack
+from jitalloc.traces.stacks import blame
+from jitalloc.traces.trace import Trace, assemble
+
+NO_BLOCK = 0
+"""The id of an empty storage, which allocates nothing."""
+
+PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+"""How the names of jitalloc's own files start."""
+_PLUMBING = re.compile(r"torch[/\\](overrides|_ops|_tensor|utils[/\\]_device)\.py$")
+"""Files of PyTorch that are in a stack only because a dry run intercepts calls."""
+_MOST_REPEATS = 10_000
+
+
+class Guess(NamedTuple):
+    """A value that the program read and a dry run cannot know."""
+
+    line: str
+    value: str
+
+
+def callers() -> Iterator[FrameType]:
+    """The running frames, innermost first, without jitalloc's own."""
+    frame = inspect.currentframe()
+    while frame:
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            yield frame
+        frame = frame.f_back
+
+
+def _stack() -> Stack:
+    frames = (Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in callers())
+    return tuple(frame for frame in frames if not _PLUMBING.search(frame.filename))
+
+
+def refusal(problem: str) -> StateError:
+    """The error for something that a dry run cannot do, at the line that is running."""
+    return StateError(f"{blame(_stack())}: {problem}")
+
+
+class Log:
+    """Blocks are known by ids. A free may arrive at any moment, from the garbage collector."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.phase = "forward"
+        """Or `"backward"` or `"optimizer"`. All code outside those two counts as forward."""
+        self.live_bytes = self.peak_bytes = 0
+        self.guesses: Counter[Guess] = Counter()
+        self.notes: dict[str, None] = {}
+        self.closed = False
+        self._repeats: Counter[tuple[Guess, int]] = Counter()
+        self._ids = itertools.count(NO_BLOCK + 1)
+        self._events: list[tuple[int, int, int, int, int]] = []
+        """The op, id, size, stack and step."""
+        self._uses: list[tuple[int, int, bool]] = []
+        self._categories: dict[int, str] = {}
+        self._undecided: dict[str, set[int]] = defaultdict(set)
+        """By the phase that made them, the live blocks that have no category yet."""
+        self._merged: dict[int, int] = {}
+        self._stacks: list[Stack] = [()]
+        self._stack_numbers: dict[tuple[object, ...], int] = {}
+        self._code: list[CodeType] = []
+        """Keeps alive the code objects whose `id` is in a key of `_stack_numbers`."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._events
+
+    def allocate(self, size: int, purpose: str = "") -> int:
+        """Log an allocation and return its id. A `purpose` becomes its innermost frame."""
+        if not size or self.closed:
+            return NO_BLOCK
+        block = next(self._ids)
+        self._events.append((OP_ALLOC, block, size, self._stack_number(purpose), self.step))
+        self._undecided[self.phase].add(block)
+        self.live_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        return block
+
+    def free(self, block: int, size: int) -> None:
+        if block != NO_BLOCK and not self.closed:
+            self._events.append((OP_FREE, block, 0, 0, self.step))
+            self._forget(block, size)
+            self._categories.setdefault(block, "temporary")
+
+    def release(self) -> None:
+        self._events.append((OP_RELEASE, NO_BLOCK, 0, 0, self.step))
+
+    def use(self, block: int, written: bool) -> None:
+        if block != NO_BLOCK:
+            self._uses.append((len(self._events), block, written))
+
+    def merge(self, block: int, size: int, into: int) -> None:
+        """Take back the allocation of `block`: its data was written over the block `into`."""
+        self._merged[block] = into
+        self._forget(block, size)
+
+    def _forget(self, block: int, size: int) -> None:
+        self.live_bytes -= size
+        for blocks in list(self._undecided.values()):
+            blocks.discard(block)
+
+    def label(self, block: int, category: str) -> None:
+        self._categories[block] = category
+
+    def label_survivors(self, phase: str, category: str) -> None:
+        """Give the category to each live block that the phase made and that has none."""
+        for block in self._undecided.pop(phase, ()):
+            self._categories.setdefault(block, category)
+
+    @contextmanager
+    def in_phase(self, phase: str) -> Iterator[None]:
+        outer, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = outer
+
+    def guess(self, value: object) -> None:
+        """Count a guess. Raises `StateError` if a loop seems to wait for another answer."""
+        guess = Guess(blame(_stack()), str(value))
+        self.guesses[guess] += 1
+        self._repeats[guess, self.step] += 1
+        if self._repeats[guess, self.step] > _MOST_REPEATS:
+            raise refusal(
+                f"a value was guessed {_MOST_REPEATS:,} times here in one step. A loop that ends "
+                "on data may never end in a dry run: give it a fixed number of rounds."
+            )
+
+    def note(self, sentence: str) -> None:
+        self.notes[sentence] = None
+
+    def _stack_number(self, purpose: str) -> int:
+        key = (purpose, *[(id(frame.f_code), frame.f_lasti) for frame in callers()])
+        if key not in self._stack_numbers:
+            self._stack_numbers[key] = len(self._stacks)
+            self._code += [frame.f_code for frame in callers()]
+            self._stacks.append((Frame("", 0, purpose), *_stack()) if purpose else _stack())
+        return self._stack_numbers[key]
+
+    def trace(self, origin: Origin) -> Trace:
+        """The events so far, under this origin with the stacks and uses added."""
+        op, block, size, stack, step = np.array(self._events, np.int64).reshape(-1, 5).T
+        after, used, written = np.array(self._uses, np.int64).reshape(-1, 3).T
+        owner = np.arange(next(self._ids))
+        owner[list(self._merged)] = list(self._merged.values())
+        kept = owner[block] == block
+        position = np.concatenate([[0], np.cumsum(kept)])
+        born = np.zeros_like(owner)
+        born[block[op == OP_ALLOC]] = position[:-1][op == OP_ALLOC]
+        uses = np.empty(len(used), USE)
+        uses["event"], uses["allocation"] = position[after], born[owner[used]]
+        uses["written"] = written
+        category = np.zeros_like(owner)
+        category[list(self._categories)] = list(map(CATEGORIES.index, self._categories.values()))
+        numbers = {each: number for number, each in enumerate(dict.fromkeys(self._stacks))}
+        stack = np.array([numbers[each] for each in self._stacks])[stack]
+        columns = {"op": op, "id": block, "size": size, "stack": stack}
+        columns["category"] = np.where(op == OP_ALLOC, category[block], 0)
+        if self.step:
+            columns["step"] = step
+        origin = replace(origin, stacks=tuple(numbers), uses=uses)
+        return assemble({name: column[kept] for name, column in columns.items()}, origin)

@@ -1,0 +1,153 @@
+"""Sees every operator below autograd, and logs the GPU memory that it makes and uses."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from jitalloc.recording.dry import hooks
+from jitalloc.recording.dry.calls import Call, MetaRunner, describe, dynamic_shape
+from jitalloc.recording.dry.cuda import composites
+from jitalloc.recording.dry.cuda.scratch import Scratch
+from jitalloc.recording.dry.host import is_hollow, run_on_host
+from jitalloc.recording.dry.log import Log, callers, refusal
+from jitalloc.recording.dry.storages import META, Block, block_of, on_gpu, place, tensors_in
+from jitalloc.recording.dry.values import QUESTIONS, Values
+
+_READS = {"_local_scalar_dense", *QUESTIONS}
+_IN_PLACE_ON_CUDA = {"add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter"}
+"""In backward, PyTorch runs these in place for real tensors and out of place for meta tensors."""
+
+
+class Operators(hooks.DispatchMode):
+    supports_higher_order_operators = True  # so that they arrive here, to be refused by name
+
+    def __init__(self, log: Log, workspace: int) -> None:
+        super().__init__()
+        self.backward_depth = 0
+        """How many backward passes are running. Reentrant checkpointing nests them."""
+        self.destination = ""
+        """`"cuda"` or `"meta"`, while a function runs that the program gave that device."""
+        self.sizing = ""
+        """The name of the running function, if any integer that it reads becomes a size."""
+        self._log, self._runner = log, MetaRunner()
+        self._values, self._scratch = Values(log, self._runner), Scratch(log, workspace)
+        self._operand: weakref.ref[Block] | None = None
+        """The block that the last operator's result takes over, if it dies before the next."""
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # a subclass first turns this into calls on plain tensors
+        if isinstance(function, hooks.HigherOrderOperator):
+            raise refusal(f"the operator {function.name()} cannot run in a dry run")
+        with hooks.without_function_modes():
+            call = Call(describe(function), args, kwargs or {})
+            self.settle()
+            if call.operator.is_composite and call.operator.family not in QUESTIONS:
+                return self._run_composite(call)
+            if call.kwargs.get("device") == META or any(each.is_meta for each in call.inputs):
+                return self._run_on_meta(call)
+            if call.operator.family in _READS and any(map(is_hollow, call.inputs)):
+                return self._values.to_host(call)
+            return run_on_host(call, self._runner)
+
+    def settle(self) -> None:
+        """An operand that has lived until now was not overwritten by its operator's result."""
+        if self._operand is not None and (operand := self._operand()):
+            operand.heir = None
+        self._operand = None
+
+    def _run_composite(self, call: Call) -> Any:
+        """In inference mode a composite operator arrives whole, and its parts must be seen."""
+        operator = call.operator
+        with self:
+            if operator.name in composites.KERNELS and call.inputs[0].is_meta:
+                return composites.KERNELS[operator.name](*call.args, **call.kwargs)
+            return hooks.run_composite(operator.function, *call.args, **call.kwargs)
+
+    def _run_on_meta(self, call: Call) -> Any:
+        operator, log = call.operator, self._log
+        if "sparse" in operator.family or any(x.layout != torch.strided for x in call.inputs):
+            raise refusal("sparse tensors on the GPU cannot run in a dry run")
+        blocks = [block_of(tensor, log) for tensor in call.inputs]
+        for tensor, block in zip(call.inputs, blocks, strict=True):
+            if block and type(tensor) is torch.nn.Parameter:
+                log.label(block.id, "parameter")
+        if operator.name == "lift_fresh":  # the result of `new_tensor`, or a list used as an index
+            return self._place_results(call, call.run())[0]
+        if operator.is_view:
+            return call.run()
+        if not self._is_for_gpu(call, blocks):
+            return call.run()
+        if _leaves_gpu(call):
+            self._log_uses(call, [])
+            return self._read(call)
+        result, made = self._place_results(call, self._shape(call))
+        self._log_uses(call, made)
+        self._scratch.take(call, result, self.backward_depth > 0)
+        self._values.update(call, made)
+        if operator.family in _IN_PLACE_ON_CUDA and log.phase == "backward" and made:
+            self._offer_operand(call, made[0])
+        return result
+
+    def _is_for_gpu(self, call: Call, blocks: list[Block | None]) -> bool:
+        """False for an operator on tensors that the program itself has put on the meta device."""
+        if self.destination:
+            return self.destination == "cuda"
+        return any(blocks) or not any(tensor.is_meta for tensor in call.inputs)
+
+    def _read(self, call: Call) -> Any:
+        source = call.inputs[0]
+        is_count = not source.is_floating_point() and source.dtype != torch.bool
+        if self.sizing and is_count and not self._values.are_known(source):
+            raise dynamic_shape(self.sizing)
+        return self._values.to_host(call)
+
+    def _shape(self, call: Call) -> Any:
+        """The call's results as meta tensors."""
+        if call.operator.name == "index.Tensor":
+            return self._runner.run(self._values.without_masks(call))
+        if call.operator.has_dynamic_shape and self._values.are_known(*call.inputs):
+            return self._values.shaped_by_data(call)
+        return self._runner.run(call)
+
+    def _place_results(self, call: Call, result: Any) -> tuple[Any, list[Any]]:
+        """Put the new storages of a result on the GPU. Returns it, and the tensors that had one."""
+        made, results = [], tensors_in(result)
+        if call.operator.name == "native_dropout":
+            results.reverse()  # CUDA makes the mask first
+        for tensor in results:
+            if tensor.is_meta and not on_gpu(tensor):
+                place(tensor, self._log)
+                made.append(tensor)
+        return result, made
+
+    def _log_uses(self, call: Call, made: list[Any]) -> None:
+        written = {block_of(tensor, self._log) for tensor in made + call.written}
+        read = call.inputs if call.operator.reads_inputs else []
+        if "empty" not in call.operator.family:
+            for block in dict.fromkeys(block_of(tensor, self._log) for tensor in read + made):
+                if block:
+                    self._log.use(block.id, block in written)
+
+    def _offer_operand(self, call: Call, result: Any) -> None:
+        source = call.args[0]
+        operand, heir = block_of(source, self._log), block_of(result, self._log)
+        if not (operand and heir and operand.size == heir.size > 0) or torch.is_grad_enabled():
+            return
+        if (source.shape, source.dtype) != (result.shape, result.dtype):
+            return
+        if next(callers()).f_code.co_name != hooks.RUN_BACKWARD[1]:
+            return  # Python code called it, and meant it to be out of place
+        if call.operator.family == "add" and (hooks.is_view(source) or len(call.inputs) != 2):
+            return
+        operand.heir, self._operand = heir, weakref.ref(operand)
+
+
+def _leaves_gpu(call: Call) -> bool:
+    family = call.operator.family
+    if family == "_to_copy":
+        return call.kwargs.get("device", META) != META
+    return family in _READS or (family == "copy_" and not call.args[0].is_meta)

@@ -1,0 +1,40 @@
+"""Replaces attributes of PyTorch for the length of a dry run."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+
+class Patches(ExitStack):
+    """Leaving it undoes every replacement."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._wrappers: dict[int, Callable[..., Any]] = {}
+        self.callback(self._wrappers.clear)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self.enter_context(mock.patch.object(owner, name, value))
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Replace a function by `wrapper`, which gets the original as its first argument.
+
+        A module that imports the function meanwhile keeps the replacement, so that calls the
+        original once the run is over.
+        """
+        original, wrappers, key = getattr(owner, name), self._wrappers, len(self._wrappers)
+        wrappers[key] = wrapper
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            if key in wrappers:
+                return wrappers[key](original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        self.set(owner, name, replacement)
+
+    def answer(self, owner: Any, name: str, value: Any) -> None:
+        """Replace a function by one that returns `value`."""
+        self.wrap(owner, name, lambda *args, **kwargs: value)

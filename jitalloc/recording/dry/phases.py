@@ -1,0 +1,101 @@
+"""Follows forward, backward and optimizer steps, to number the steps and label the blocks."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from jitalloc.recording.dry import hooks
+from jitalloc.recording.dry.functions import Functions
+from jitalloc.recording.dry.log import Log
+from jitalloc.recording.dry.operators import Operators
+from jitalloc.recording.dry.patches import Patches
+from jitalloc.recording.dry.storages import block_of, tensors_in
+
+
+class Phases:
+    """A block that outlives its phase is an activation, a gradient or optimizer state."""
+
+    def __init__(
+        self, log: Log, functions: Functions, operators: Operators, on_step: Callable[[], None]
+    ) -> None:
+        self._log, self._functions, self._operators = log, functions, operators
+        self._on_step = on_step
+        self._in_module = False
+        self._optimizer_depth = 0
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """The number of the step that each optimizer last ended."""
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(torch.nn.Module, "__call__", self._call_module)
+        patches.wrap(*hooks.RUN_BACKWARD, self._run_backward)
+        patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__", self._hook_saving)
+        patches.enter_context(register_optimizer_step_pre_hook(self._start_step))
+        patches.enter_context(register_optimizer_step_post_hook(self._end_step))
+
+    def _label(self, values: Iterable[Any], category: str) -> None:
+        with hooks.without_function_modes():
+            for tensor in tensors_in(*values):
+                if block := block_of(tensor, self._log):
+                    self._log.label(block.id, category)
+
+    def _call_module(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_module:
+            return original(module, *args, **kwargs)
+        self._label(module.parameters(), "parameter")
+        self._label(module.buffers(), "unknown")
+        self._in_module = True
+        try:
+            with self._log.in_phase("forward"):
+                return original(module, *args, **kwargs)
+        finally:
+            self._in_module = False
+            self._log.label_survivors("forward", "activation")
+
+    def _hook_saving(self, original: Any, context: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        """Checkpointing and offloading ask a tensor for its device while an operator saves it."""
+
+        def pack(tensor: Any) -> Any:
+            with self._functions.resumed():
+                return pack_hook(tensor)
+
+        original(context, pack, unpack_hook)
+
+    def _run_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        log, operators = self._log, self._operators
+        log.label_survivors("forward", "activation")
+        operators.backward_depth += 1
+        try:
+            with log.in_phase("backward"), self._functions.resumed():
+                return original(*args, **kwargs)
+        finally:
+            operators.backward_depth -= 1
+            operators.settle()
+            if not operators.backward_depth:
+                log.label_survivors("backward", "gradient")
+
+    def _start_step(self, optimizer: Any, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            self._label(group["params"], "parameter")
+            self._label([parameter.grad for parameter in group["params"]], "gradient")
+        self._optimizer_depth += 1
+        self._log.phase = "optimizer"
+
+    def _end_step(self, optimizer: Any, *_: Any) -> None:
+        self._optimizer_depth -= 1
+        if self._optimizer_depth:
+            return  # one optimizer's `step` has called another's
+        log = self._log
+        log.phase = "backward" if self._operators.backward_depth else "forward"
+        log.label_survivors("optimizer", "optimizer")
+        for state in optimizer.state.values():
+            self._label(state.values() if isinstance(state, dict) else [state], "optimizer")
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        if self._steps[optimizer] > log.step:  # several optimizers share one step
+            log.step += 1
+            self._on_step()

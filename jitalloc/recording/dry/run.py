@@ -1,0 +1,95 @@
+"""`dry_run`, and the notes that say what its trace assumes and leaves out."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from jitalloc.errors import ArgumentError
+from jitalloc.policies.registry import policy
+from jitalloc.recording.dry.log import Log
+from jitalloc.recording.recorder import Recorder, dry_running, import_torch
+from jitalloc.traces.origin import Origin, Recording
+from jitalloc.units import KiB, Size, format_size, parse_size
+
+_USUAL_WORKSPACE = 8_519_680
+_ALLOCATOR = "torch-caching"
+_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_LEFT_OUT = (
+    "This trace is a prediction from a dry run. It leaves out the CUDA context, communication "
+    "buffers and the scratch memory of most kernels."
+)
+_NOTHING = "Nothing was put on the GPU: move the model and its inputs to cuda inside the dry run."
+_ONE_STEP = "Only one optimizer step ran. The second usually needs more memory, so run two or more."
+
+
+class DryRun(Recorder):
+    """What `dry_run` yields."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.guesses: dict[str, int] = {}
+        """For each source line that read values which had to be guessed, how many it read."""
+
+
+def dry_run(workspace: Size | None = None) -> AbstractContextManager[DryRun]:
+    """Run the CUDA code inside the `with` block with no GPU, and predict its trace.
+
+    Tensors on `"cuda"` have shapes and no memory. `workspace` is the size of cuBLAS's workspace:
+    by default that of `CUBLAS_WORKSPACE_CONFIG`, or else 8,519,680 bytes. An H100 has `"32MiB"`.
+    Raises `StateError` for a shape that depends on data, for an operator that cannot run, and
+    inside another dry run. PyTorch is as it was once the block has ended, even by an exception.
+    """
+    return recorded("dry run", workspace, lambda log: None)
+
+
+@contextmanager
+def recorded(name: str, workspace: Size | None, on_step: Callable[[Log], None]) -> Iterator[DryRun]:
+    """`dry_run`, with a name for the trace and a function to call after each optimizer step."""
+    size = _default_workspace() if workspace is None else parse_size(workspace, "workspace")
+    import_torch("dry_run")
+    from jitalloc.recording.dry.session import imitate_gpu
+
+    run, log = DryRun(), Log()
+    with dry_running():
+        try:
+            with imitate_gpu(log, size, lambda: on_step(log)):
+                yield run
+        finally:
+            for guess, count in log.guesses.items():
+                run.guesses[guess.line] = run.guesses.get(guess.line, 0) + count
+            recording, conf = _allocator_settings()
+            notes = (*_notes(log, size), *conf)
+            origin = Origin(
+                name, "dry-run", "cuda:0", recording=recording, notes=notes, framework="pytorch"
+            )
+            run._trace = log.trace(origin)
+
+
+def _default_workspace() -> int:
+    pairs = re.findall(r":(\d{1,9}):(\d{1,3})", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    return sum(int(size) * KiB * int(count) for size, count in pairs) if pairs else _USUAL_WORKSPACE
+
+
+def _allocator_settings() -> tuple[Recording | None, list[str]]:
+    """The settings in the environment, and a note on them. A script may have set them itself."""
+    for variable in _CONF_VARIABLES:
+        if conf := os.environ.get(variable):
+            try:
+                settings = dict(policy(_ALLOCATOR, conf).given)
+            except ArgumentError as error:
+                return None, [f"{variable} is set, and was ignored: {error}."]
+            return Recording(_ALLOCATOR, settings), [f"The trace has the {variable} {conf}."]
+    return None, []
+
+
+def _notes(log: Log, workspace: int) -> Iterator[str]:
+    if log.is_empty:
+        yield _NOTHING
+    yield f"{_LEFT_OUT} It assumes a cuBLAS workspace of {format_size(workspace)}."
+    if log.step == 1:
+        yield _ONE_STEP
+    yield from log.notes
+    for (line, value), count in log.guesses.items():
+        values = "1 value" if count == 1 else f"{count:,} values"
+        yield f"Guessed {values} as {value} at {line}."

@@ -1,0 +1,41 @@
+"""Turns this thread's PyTorch into one with a GPU that has no memory, and back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from jitalloc.recording.dry import hooks
+from jitalloc.recording.dry.cuda import composites, runtime
+from jitalloc.recording.dry.cuda.autocast import Autocast
+from jitalloc.recording.dry.functions import Functions
+from jitalloc.recording.dry.log import Log
+from jitalloc.recording.dry.operators import Operators
+from jitalloc.recording.dry.originals import Originals
+from jitalloc.recording.dry.patches import Patches
+from jitalloc.recording.dry.phases import Phases
+
+
+@contextmanager
+def imitate_gpu(log: Log, workspace: int, on_step: Callable[[], None]) -> Iterator[None]:
+    """Log the GPU memory of the block's code. `on_step` is called after each optimizer step."""
+    operators = Operators(log, workspace)
+    functions = Functions(log, operators)
+    with Patches() as patches:
+        Originals().install(patches)
+        patches.callback(_restore_default_device, hooks.default_device())
+        composites.install(patches)
+        Autocast().install(patches)
+        runtime.install(patches, log)
+        Phases(log, functions, operators, on_step).install(patches)
+        try:
+            with functions, operators:
+                yield
+        finally:
+            log.closed = True
+
+
+def _restore_default_device(device: Any) -> None:
+    if hooks.default_device() != device:
+        torch.set_default_device(device)

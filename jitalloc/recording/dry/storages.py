@@ -1,0 +1,81 @@
+"""Ties a block of the log to each storage that stands for GPU memory.
+
+Such a storage is on the meta device and carries a `Block` as an attribute, so the block dies with
+it. A meta storage with no block is one that the program itself put on the meta device.
+"""
+
+from typing import Any
+
+import torch
+
+from jitalloc.recording.dry.log import NO_BLOCK, Log
+
+HOST = torch.device("cpu")
+META = torch.device("meta")
+CUDA = torch.device("cuda", 0)
+
+
+class Block:
+    """The GPU memory of one storage."""
+
+    def __init__(self, log: Log, size: int) -> None:
+        self.log, self.size, self.id = log, size, NO_BLOCK
+        self.values: Any = None
+        """A host storage with the contents, if they have been computed."""
+        self.guessed = False
+        """Whether they were computed from a guess."""
+        self.guess: Any = None
+        """The value to guess for unknown contents, where the usual guess would mislead."""
+        self.heir: Block | None = None
+        """A block that takes this one's place in the log, if this one dies now."""
+        self.id = log.allocate(size)
+
+    def resize(self, size: int) -> None:
+        old = self.id, self.size
+        self.id, self.size, self.values = self.log.allocate(size), size, None
+        self.log.free(*old)
+
+    def __del__(self) -> None:
+        if self.heir is None:
+            self.log.free(self.id, self.size)
+        else:
+            self.log.merge(self.heir.id, self.size, into=self.id)
+            self.heir.id = self.id
+
+
+def on_gpu(tensor: Any) -> bool:
+    return tensor.is_meta and hasattr(tensor.untyped_storage(), "dry_run_block")
+
+
+def block_of(tensor: Any, log: Log) -> Block | None:
+    """The tensor's block, if it is on the GPU.
+
+    It logs a storage that has been resized, and one that an earlier dry run left on the GPU.
+    """
+    if not tensor.is_meta:
+        return None
+    storage = tensor.untyped_storage()
+    block = getattr(storage, "dry_run_block", None)
+    if block is not None and block.log is not log:
+        return place(tensor, log)
+    if block is not None and block.size != storage.nbytes():
+        block.resize(storage.nbytes())
+    return block
+
+
+def place(tensor: Any, log: Log) -> Block:
+    """Put a meta tensor's storage on the GPU."""
+    storage = tensor.untyped_storage()
+    storage.dry_run_block = Block(log, storage.nbytes())
+    return storage.dry_run_block
+
+
+def tensors_in(*values: Any) -> list[Any]:
+    """The tensors among an operator's arguments or results, which may be in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+            found += tensors_in(*value)
+    return found

@@ -1,0 +1,75 @@
+import json
+import sys
+
+import pytest
+
+import jitalloc as ja
+from jitalloc.cli import main
+from tests.traces.pytorch import import_torch
+
+ENDLESS = """
+import sys
+import torch
+from sizes import WIDTH
+
+if __name__ == "__main__":
+    model = torch.nn.Linear(WIDTH, int(sys.argv[2]), bias=False).cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+    while True:
+        try:
+            model(torch.ones(WIDTH, device="cuda")).sum().backward()
+            optimizer.step()
+            print("stepped")
+        except Exception:
+            pass
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    import_torch()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sizes.py").write_text("WIDTH = 2**14")
+    (tmp_path / "train.py").write_text(ENDLESS)
+    yield tmp_path / "train.py"
+    sys.modules.pop("sizes", None)
+
+
+def test_a_script_gets_its_arguments_and_is_stopped_after_the_steps(script, capsys):
+    before = list(sys.argv), list(sys.path)
+    options = ["--steps", "2", "--json", "-o", "job.parquet"]
+    assert main(["dry-run", "train.py", *options, "--", "--outputs", "16384"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["categories"]["parameter"] == 2**30
+    assert printed.err == "stepped\n"
+    assert set(ja.read_trace("job.parquet")["step"].tolist()) == {0, 1}
+    assert (sys.argv, sys.path) == before
+
+
+@pytest.mark.parametrize(("capacity", "status"), [("4GiB", 1), ("8GiB", 0)])
+def test_the_status_says_whether_the_script_fits(script, capacity, status):
+    options = ["--capacity", capacity, "--require-fit"]
+    assert main(["dry-run", "train.py", *options, "--", "--outputs", "16384"]) == status
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("import torch\ntorch.ones(2).cuda().view(3)", [], "train.py:2 in <module> raised Runtime"),
+        ("import torch\ntorch.rand(2).cuda().nonzero()", [], "train.py:2 in <module>: the shape"),
+        ("def (", [], "train.py raised SyntaxError"),
+        ("raise SystemExit(3)", [], "train.py exited with 3"),
+        ("1 / 0", ["--capacity", "A1000"], "unknown capacity or card"),
+        ("1 / 0", ["--steps", "0"], "steps must be"),
+        ("1 / 0", ["-o", "train.py"], "is the input"),
+    ],
+)
+def test_a_failure_is_one_line_that_names_its_place(script, capsys, text, options, message):
+    script.write_text(text)
+    assert main(["dry-run", "train.py", *options]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_script_is_named(capsys):
+    assert main(["dry-run", "absent.py"]) == 2
+    assert "absent.py is not a file" in capsys.readouterr().err
