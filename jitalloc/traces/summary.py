@@ -10,7 +10,7 @@ from jitalloc.compiled.jit import entry, highest_bit, inlined
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.support.progress import progress
 from jitalloc.support.text import Answer, Section, Table
-from jitalloc.traces.reshape.recipe import Source, known_length, old_blocks
+from jitalloc.traces.reshape.recipe import Source, known_length, old_blocks, read
 from jitalloc.units import format_size
 
 _CLASSES = 32
@@ -30,7 +30,7 @@ class Summary(Answer):
     total_bytes: int
     largest: int
     peak: int
-    """The most live data, if no allocation fails."""
+    """The most live data."""
     peak_event: int
     mean: float
     """The mean of the live data after each event."""
@@ -80,7 +80,7 @@ def summarise(trace: Source) -> Summary:
     classes, totals = np.zeros((_CLASSES, 6)), np.zeros(5)  # doubles cannot overflow
     held, events = np.zeros((0, 2), np.int64), 0
     with progress("summarising", known_length(trace)) as advance:
-        for chunk in trace:
+        for chunk in read(trace):
             if len(held) < chunk.links.slots:
                 held = np.pad(held, ((0, 2 * chunk.links.slots - len(held)), (0, 0)))
             _count(chunk.op, chunk.links.slot, chunk.size, events, held, classes, totals)
@@ -116,7 +116,10 @@ def _notes(trace: Source) -> Iterable[str]:
     if old := old_blocks(trace.origin):
         yield f"Blocks older than the trace, whose lifetimes count from its start: {old:,}."
     if trace.origin.recording and (failed := len(trace.origin.recording.failures)):
-        yield f"Requests that failed in the recording, which count as never freed: {failed:,}."
+        yield (
+            f"Requests that failed in the recording: {failed:,}. The last counts as never freed, "
+            "and any others as 0 bytes."
+        )
     yield from trace.origin.remarks()
 
 

@@ -34,19 +34,19 @@ def common_length(left, right):
 def test_the_diff_finds_a_longest_common_subsequence(left, right):
     edits = len(left) + len(right) - 2 * common_length(left, right)
     left, right = np.array(left, np.int64), np.array(right, np.int64)
-    found = diff.counterparts(left, right, edits)
+    found = diff.counterparts(left, right[:, None], edits)
     paired = found != -1
     assert paired.sum() == common_length(left, right)
     assert (left[paired] == right[found[paired]]).all()
     assert (np.diff(found[paired]) > 0).all()
-    assert diff.counterparts(left, right, edits - 1) is None
+    assert diff.counterparts(left, right[:, None], edits - 1) is None
 
 
 def test_the_diff_carries_on_over_many_rounds(monkeypatch):
     monkeypatch.setattr(diff, "_ROUND", 16)
     left = np.arange(5000)
     right = np.where(left % 70, left, -left - 1)[left % 30 > 0]
-    found = diff.counterparts(left, right, len(left))
+    found = diff.counterparts(left, right[:, None], len(left))
     assert (found != -1).tolist() == np.isin(left, right).tolist()
     assert (right[found] == left)[found != -1].all()
 
@@ -92,7 +92,10 @@ def test_a_doubtful_set_is_flagged(recordings, message):
         ({2: model(2), 4: model(4, layers=50)}, "same calls in the same order"),
         ({2: model(4), 4: model(2)}, "smaller at 4"),
         ({2: model(2), 4: model(2)}, "no block grows"),
-        ({2: trace_of("a=1 b=1 -a c=1"), 4: trace_of("a=2 b=2 -b c=2")}, "free different blocks"),
+        (
+            {2: trace_of("a=1 b=1 -a c=1"), 4: trace_of("a=2 b=2 -b c=2")},
+            "freed at different points",
+        ),
         ({2: ja.Trace([], [], []), 4: model(4)}, "no history"),
     ],
 )
@@ -110,6 +113,15 @@ def test_scale_needs_two_sizes(given):
 def test_frees_in_another_order_are_the_same_program():
     small, large = trace_of("a=1 b=2 c=3 -a -b -c"), trace_of("a=2 b=8 c=3 -c -a -b")
     assert scale({2: small, 4: large}).at(8).size[:3].tolist() == [4, 32, 3]
+
+
+def test_sizes_tell_which_of_many_equal_calls_a_recording_lacks():
+    def made(n, lacks=None):
+        blocks = (f"a={(k + 1) * n ** (k % 3)} -a " for k in range(200) if k != lacks)
+        return trace_of("".join(blocks))
+
+    predicted = scale({2: made(2, lacks=3), 4: made(4)}).at(9)
+    assert predicted.size.tolist() == made(9).size.tolist()
 
 
 def running_sizes(made, capacity, sizes):

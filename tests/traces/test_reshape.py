@@ -5,6 +5,7 @@ import pyarrow.compute as pc
 import pytest
 
 import jitalloc as ja
+from jitalloc.traces.origin import FAILURE, Origin, Recording
 from tests.events import trace_of
 from tests.traces.samples import OLD, births, in_chunks, levels, rows_of, sample, uses_of
 
@@ -173,3 +174,14 @@ def test_a_recordings_inferred_categories_choose_blocks_and_survive(shared):
     assert rows_of(in_chunks(trace, 999).without(category="gradient").load(), ["size"]) == rows_of(
         made, ["size"]
     )
+
+
+def test_a_request_that_failed_in_the_recording_is_not_carried_as_a_block():
+    trace = trace_of("a=1 survived=100 b=2 -a fatal=50")
+    failures = np.array([(1, -1), (4, -1)], FAILURE)
+    trace.origin = Origin(recording=Recording("torch-caching", failures=failures))
+    assert trace.allocations()["failed"].to_pylist() == [False, True, False, True]
+    assert trace.allocations(live_at=3)["size"].to_pylist() == [1, 2]
+    assert levels(trace[3:]) == [1, 3, 2, 52]
+    assert levels(trace.rescale(2)) == [2, 2, 6, 4, 104]
+    assert trace.summary().peak == 52

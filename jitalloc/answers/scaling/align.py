@@ -5,15 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from jitalloc.answers.scaling.diff import counterparts
+from jitalloc.answers.scaling.laws import CUBIC
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_NAMES
 from jitalloc.errors import TraceError
-from jitalloc.traces.lifetimes import born_at, pair_equals, still_live
+from jitalloc.support.arguments import MAX_COUNT
+from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals, still_live
 from jitalloc.traces.origin import UNKNOWN
 from jitalloc.traces.reshape.recipe import old_blocks
 from jitalloc.traces.trace import Trace
 
 _LEAST_ALIGNED = 0.95
 _MOST_MISMATCHED = 0.02
+_SLACK = 2
+"""By how many allocations the frees of a pair of blocks may differ."""
+_MIXER = 0x2545F4914F6CDD1D
 _OLD = 0
 """The caller of a block that is older than its recording."""
 
@@ -41,59 +46,90 @@ class Alignment(NamedTuple):
     """The share of the longer recording's events that have a counterpart."""
 
 
-def align(template: Trace, other: Trace, names: str) -> Alignment:
-    """Raises `TraceError`, which starts with `names`, if the two differ in more than size."""
-    callers, traces = Callers(), (template, other)
-    olds, borns = [old_blocks(trace.origin) for trace in traces], [born_at(t) for t in traces]
-    orders = [_in_order(*each) for each in zip(traces, borns, olds, strict=True)]
-    tokens = [
-        (callers.of(trace)[born] * len(OP_NAMES) + trace.op)[order]
-        for trace, born, order in zip(traces, borns, orders, strict=True)
-    ]
-    lengths = [len(each) for each in tokens]
-    found = counterparts(
-        tokens[0], tokens[1], int(sum(lengths) - 2 * _LEAST_ALIGNED * max(lengths))
-    )
+class _Calls:
+    """A recording's events after its old blocks, as the alignment compares them.
+
+    Each run of frees is put in order of allocation, since a program may free a group in the order
+    of a hash table, as autocast does with its casts.
+    """
+
+    def __init__(self, trace: Trace, callers: Callers) -> None:
+        self.trace, self.old, born = trace, old_blocks(trace.origin), born_at(trace)
+        is_free = trace.op[self.old :] == OP_FREE
+        run = 2 * np.cumsum(~is_free) + is_free
+        age = np.where(born < self.old, 0, born)[self.old :]
+        self.event = self.old + np.argsort(run * len(trace) + age, kind="stable")
+        self.block = born[self.event]
+        self.token = callers.of(trace)[self.block] * len(OP_NAMES) + trace.op[self.event]
+
+    def __len__(self) -> int:
+        return len(self.event)
+
+    def sized_tokens(self, factors: np.ndarray) -> np.ndarray:
+        """A row for each event: a hash of its token and its block's size times each factor."""
+        sizes = np.minimum(np.rint(self.trace.size[self.block, None] * factors), MAX_COUNT)
+        return self.token[:, None] * _MIXER + sizes.astype(np.int64)
+
+    def deaths(self, made: np.ndarray) -> np.ndarray:
+        """For each of these allocations, how many of them come before its free."""
+        freed = freed_at(self.trace)[made]
+        return np.where(freed == UNKNOWN, MAX_COUNT, np.searchsorted(made, freed))
+
+    def lasting(self) -> np.ndarray:
+        """The old blocks that are never freed."""
+        live = still_live(self.trace)
+        return live[live < self.old]
+
+
+def align(template: Trace, other: Trace, sizes: tuple[int, int]) -> Alignment:
+    """`sizes` are the two jobs'. Raises `TraceError` if the jobs differ in more than that."""
+    callers = Callers()
+    ours, theirs = _Calls(template, callers), _Calls(other, callers)
+    differ = f"the recordings at sizes {sizes[1]} and {sizes[0]} differ in more than size"
+    found = _same_calls(ours, theirs, sizes[0] / sizes[1])
     if found is None:
         raise TraceError(
-            f"{names} differ in more than size: of their {lengths[1]:,} and {lengths[0]:,} events, "
-            f"fewer than {_LEAST_ALIGNED:.0%} are the same calls in the same order. Record the "
-            "same code for the same number of steps, with the same precision and options."
+            f"{differ}: of their {len(theirs):,} and {len(ours):,} events, fewer than "
+            f"{_LEAST_ALIGNED:.0%} are the same calls in the same order. Record the same code for "
+            "the same number of steps, with the same precision and options."
         )
     aligned = np.flatnonzero(found != UNKNOWN)
-    ours, theirs = orders[0][aligned], orders[1][found[aligned]]
-    block = np.full(len(template), UNKNOWN)
-    made, freed = (template.op[ours] == op for op in (OP_ALLOC, OP_FREE))
-    block[ours[made]] = theirs[made]
-
-    our_blocks, their_blocks = borns[0][ours[freed]], borns[1][theirs[freed]]
-    is_old = our_blocks < olds[0]
-    block[our_blocks[is_old]] = their_blocks[is_old]
-    mismatched = block[our_blocks] != their_blocks
-    edits = sum(lengths) - 2 * len(aligned)  # next to each, equal calls may be paired wrongly
+    our_blocks, their_blocks = ours.block[aligned], theirs.block[found[aligned]]
+    made = template.op[ours.event[aligned]] == OP_ALLOC
+    mismatched = np.abs(ours.deaths(our_blocks[made]) - theirs.deaths(their_blocks[made])) > _SLACK
+    edits = len(ours) + len(theirs) - 2 * len(aligned)  # each may cause a wrong pair next to it
     if mismatched.sum() > edits + _MOST_MISMATCHED * len(mismatched):
         raise TraceError(
-            f"{names} differ in more than size: they make the same calls, but "
-            f"{mismatched.mean():.0%} of their frees free different blocks, as when only one of "
-            "them keeps gradients."
+            f"{differ}: they make the same calls, but {mismatched.mean():.0%} of their blocks are "
+            "freed at different points, as when only one of them keeps gradients."
         )
-    block[our_blocks[mismatched]] = UNKNOWN
-
-    lasting = [live[live < old] for live, old in zip(map(still_live, traces), olds, strict=True)]
+    paired = our_blocks < ours.old  # an old block is paired by its free
+    paired[made] = ~mismatched
+    block = np.full(len(template), UNKNOWN)
+    block[our_blocks[paired]] = their_blocks[paired]
+    lasting = ours.lasting(), theirs.lasting()
     left, right = _pair_lasting(template.size[lasting[0]], other.size[lasting[1]])
     block[lasting[0][left]] = lasting[1][right]
-    sizes = np.where(block == UNKNOWN, UNKNOWN, other.size[block])
-    return Alignment(sizes, len(aligned) / max(lengths))
+    paired_sizes = np.where(block == UNKNOWN, UNKNOWN, other.size[block])
+    return Alignment(paired_sizes, len(aligned) / max(len(ours), len(theirs)))
 
 
-def _in_order(trace: Trace, born: np.ndarray, old: int) -> np.ndarray:
-    """The events after the old blocks, with each run of frees in order of allocation.
+def _same_calls(ours: _Calls, theirs: _Calls, ratio: float) -> np.ndarray | None:
+    """Each event's counterpart, by kind and caller.
 
-    A program may free a group in the order of a hash table, as autocast does with its casts.
+    Where a run of equal calls lacks one, as in a loop or with no stacks, that leaves open which.
+    So also try pairing only blocks whose sizes follow a power, and keep what has more such pairs.
     """
-    is_free = trace.op[old:] == OP_FREE
-    run = 2 * np.cumsum(~is_free) + is_free
-    return old + np.argsort(run * len(trace) + np.where(born < old, 0, born)[old:], kind="stable")
+    most_edits = int(len(ours) + len(theirs) - 2 * _LEAST_ALIGNED * max(len(ours), len(theirs)))
+    found = counterparts(ours.token, theirs.token[:, None], most_edits)
+    if found is None or np.array_equal(ours.token, theirs.token):
+        return found
+    actual = ours.sized_tokens(np.ones(1))
+    possible = theirs.sized_tokens(ratio ** np.arange(CUBIC + 1))
+    lawful = np.count_nonzero((actual == possible[found]).any(axis=1) & (found != UNKNOWN))
+    fewer_edits = len(ours) + len(theirs) - 2 * int(lawful) - 1
+    better = counterparts(actual.ravel(), possible, min(most_edits, fewer_edits))
+    return found if better is None else better
 
 
 def _pair_lasting(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

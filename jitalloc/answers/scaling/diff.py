@@ -14,8 +14,9 @@ _UNREACHED = -1
 
 
 def counterparts(left: np.ndarray, right: np.ndarray, most_edits: int) -> np.ndarray | None:
-    """For each item of `left`, the place of its equal in `right`, or `UNKNOWN`.
+    """For each item of `left`, the place of its counterpart in `right`, or `UNKNOWN`.
 
+    `right` has a row for each item: the values that its counterpart may have.
     None if more than `most_edits` items of the two together are left without a counterpart.
     """
     found = np.full(len(left), UNKNOWN, np.int64)
@@ -25,6 +26,14 @@ def counterparts(left: np.ndarray, right: np.ndarray, most_edits: int) -> np.nda
         done_x, done_y, spent = _advance(left[x:], right[y:], reached, found[x:], y)
         x, y, edits = x + done_x, y + done_y, edits + spent
     return found if edits + len(left) - x + len(right) - y <= most_edits else None
+
+
+@inlined
+def _is_among(value: int, rows: np.ndarray, row: int) -> bool:
+    found = False
+    for column in range(rows.shape[1]):
+        found |= rows[row, column] == value
+    return found
 
 
 @inlined
@@ -55,7 +64,7 @@ def _advance(
             x = _start(reached, edits, skipped, len(left), len(right))[0]
             if x != _UNREACHED:
                 y = x + edits - 2 * skipped
-                while x < len(left) and y < len(right) and left[x] == right[y]:
+                while x < len(left) and y < len(right) and _is_among(left[x], right, y):
                     x, y = x + 1, y + 1
                 if x + y > end_x + end_y:
                     end_x, end_y, end_edits, end_skipped = x, y, edits, skipped

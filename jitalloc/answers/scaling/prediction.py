@@ -46,10 +46,7 @@ class Prediction:
         for size, trace in recordings.items():
             if not (trace.op[old_blocks(trace.origin) :] == OP_ALLOC).any():
                 raise TraceError(f"the recording at size {size} has no history of allocations")
-        alignments = [
-            align(template, recordings[size], f"the recordings at sizes {size} and {sizes[-1]}")
-            for size in sizes[:-1]
-        ]
+        alignments = [align(template, recordings[size], (sizes[-1], size)) for size in sizes[:-1]]
         self.aligned = min(alignment.share for alignment in alignments)
         self._made = made = np.flatnonzero(template.op == OP_ALLOC)
         observed = np.column_stack(
