@@ -5,7 +5,6 @@ import pytest
 
 import jitalloc as ja
 from bench.timing import best_of
-from jitalloc.answers.scaling.job import scale
 
 SETS = {
     "xl-two-forwards-ctx{}-fp32.pickle.gz": "recordings/xl-two-forwards-ctx512-fp32.pickle.gz",
@@ -19,7 +18,7 @@ def test_the_error_at_twice_the_larger_size(report, shared, pattern):
         size: ja.read_trace(shared / "recordings" / pattern.format(size)) for size in (128, 256)
     }
     real = ja.read_trace(shared / SETS[pattern])
-    ours, peak = ja.simulate(scale(small).at(512)), real.summary().peak
+    ours, peak = ja.simulate(ja.scale(small).at(512)), real.summary().peak
     line = 3 * small[256].summary().peak - 2 * small[128].summary().peak
     for what, ratio in (
         ("requested", ours.peak_requested / peak),
@@ -38,7 +37,7 @@ def test_aligning_a_million_events(benchmark, report, missing):
         ja.Trace(t.op, t.id, t.size, stack=t.id % len(stacks), stacks=stacks) for t in made
     )
     small = small.without(np.random.default_rng(0).random((small.op == 0).sum()) < missing)
-    job = benchmark.pedantic(scale, ({2: small, 4: large},), rounds=2, warmup_rounds=1)
+    job = benchmark.pedantic(ja.scale, ({2: small, 4: large},), rounds=2, warmup_rounds=1)
     report(
         f"scale on a million events, {job.to_dict()['aligned']:.1%} aligned",
         ours=benchmark.stats["min"],

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, NoReturn, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jitalloc.engine.ops import OP_NAMES
 from jitalloc.errors import ArgumentError, TraceError
 from jitalloc.support.text import printable
 from jitalloc.traces.allocations import allocation_table, category_codes
@@ -20,8 +21,8 @@ from jitalloc.traces.reshape.recipe import Recipe, Source
 from jitalloc.traces.reshape.repeat import Repetition
 from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, joined
 from jitalloc.traces.reshape.select import Rescaled, Without, choose
+from jitalloc.traces.reshape.summary import Summary, summarise
 from jitalloc.traces.reshape.window import Window
-from jitalloc.traces.summary import Summary, summarise
 from jitalloc.traces.table import columns_of, is_table
 
 STRAY_FREES = "dropped frees of blocks that the trace never saw allocated"
@@ -119,12 +120,15 @@ class _Data(Generic[Result]):
         trace = self._whole()
         return arrow_table(columns_in(trace), trace.columns).__arrow_c_stream__(requested_schema)
 
-    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
-        """`pandas.DataFrame` asks for this, and would otherwise make one row of each chunk."""
-        raise ArgumentError(
-            "a trace is a table, not an array: use pandas.DataFrame.from_arrow(trace) or "
-            'pyarrow.table(trace).to_pandas(), or take a column such as trace["size"]'
-        )
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        """The events as objects, for `pandas.DataFrame`, which does not ask for Arrow.
+
+        Pandas takes column names from an array only if its items are dataclasses.
+        """
+        trace = self._whole()
+        columns = columns_in(trace) | {"op": np.array(OP_NAMES, object)[trace.op]}
+        event = make_dataclass("Event", list(columns), slots=True)
+        return np.fromiter(map(event, *(each.tolist() for each in columns.values())), object)
 
 
 class Trace(_Data["Trace"], Chunk):

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import jitalloc as ja
 from jitalloc.answers.scaling import diff, job
-from jitalloc.answers.scaling.job import scale
 from jitalloc.cli import main
 from tests.events import MiB, trace_of
 from tests.traces.samples import levels
@@ -53,7 +52,7 @@ def test_the_diff_carries_on_over_many_rounds(monkeypatch):
 
 @pytest.mark.parametrize("size", [1, 5, 16, 61])
 def test_two_recordings_predict_powers_of_the_size_exactly(size):
-    scaled = scale({8: model(8), 12: model(12)})
+    scaled = ja.scale({8: model(8), 12: model(12)})
     assert levels(scaled.at(size)) == levels(model(size))
     assert scaled.warnings == []
     assert "quadratic 40" in " ".join(repr(scaled).split())
@@ -64,10 +63,10 @@ def test_sizes_off_every_power_are_a_flagged_guess_until_a_third_recording_check
         return model(n, x=lambda n: 3 * n + 7, s=lambda n: n * (n + 1) // 2)
 
     with pytest.warns(UserWarning, match="follow no power"):
-        guess = scale({8: made(8), 12: made(12)})
+        guess = ja.scale({8: made(8), 12: made(12)})
     assert any(note.startswith("Warning") for note in ja.simulate(guess.at(20)).notes)
     assert guess.at(20).size[1] == made(20).size[1]
-    checked = scale({size: made(size) for size in (8, 12, 16)})
+    checked = ja.scale({size: made(size) for size in (8, 12, 16)})
     assert levels(checked.at(50)) == levels(made(50))
 
 
@@ -83,7 +82,7 @@ def test_sizes_off_every_power_are_a_flagged_guess_until_a_third_recording_check
 )
 def test_a_doubtful_set_is_flagged(recordings, message):
     with pytest.warns(UserWarning, match=message):
-        assert scale(recordings).warnings
+        assert ja.scale(recordings).warnings
 
 
 @pytest.mark.parametrize(
@@ -101,18 +100,18 @@ def test_a_doubtful_set_is_flagged(recordings, message):
 )
 def test_recordings_that_differ_in_more_than_size_are_refused(recordings, message):
     with pytest.raises(ja.TraceError, match=message):
-        scale(recordings)
+        ja.scale(recordings)
 
 
 @pytest.mark.parametrize("given", [{}, {2: model(2)}, [model(2), model(4)], {0: 1, 2: 1}])
 def test_scale_needs_two_sizes(given):
     with pytest.raises(ja.ArgumentError, match="size"):
-        scale(given)
+        ja.scale(given)
 
 
 def test_frees_in_another_order_are_the_same_program():
     small, large = trace_of("a=1 b=2 c=3 -a -b -c"), trace_of("a=2 b=8 c=3 -c -a -b")
-    assert scale({2: small, 4: large}).at(8).size[:3].tolist() == [4, 32, 3]
+    assert ja.scale({2: small, 4: large}).at(8).size[:3].tolist() == [4, 32, 3]
 
 
 def test_sizes_tell_which_of_many_equal_calls_a_recording_lacks():
@@ -120,7 +119,7 @@ def test_sizes_tell_which_of_many_equal_calls_a_recording_lacks():
         blocks = (f"a={(k + 1) * n ** (k % 3)} -a " for k in range(200) if k != lacks)
         return trace_of("".join(blocks))
 
-    predicted = scale({2: made(2, lacks=3), 4: made(4)}).at(9)
+    predicted = ja.scale({2: made(2, lacks=3), 4: made(4)}).at(9)
     assert predicted.size.tolist() == made(9).size.tolist()
 
 
@@ -143,7 +142,7 @@ def even(n):
 def test_largest_agrees_with_replaying_every_size(made, given, step):
     sizes = range(step, 100, step)
     running = running_sizes(made, 58 * MiB, sizes)
-    found = scale(given).largest("58MiB", "torch-caching", step=step)
+    found = ja.scale(given).largest("58MiB", "torch-caching", step=step)
     assert (found, found.proven) == (max(running), True)
     assert found.failing == [n for n in sizes if n < found and n not in running]
     assert found.failing
@@ -151,13 +150,13 @@ def test_largest_agrees_with_replaying_every_size(made, given, step):
 
 def test_a_function_that_follows_a_law_is_called_only_five_times():
     calls = []
-    found = scale(lambda n: calls.append(n) or even(n)).largest("58MiB", "torch-caching")
+    found = ja.scale(lambda n: calls.append(n) or even(n)).largest("58MiB", "torch-caching")
     assert calls == [2, 3, 4, found, found + 1]
 
 
 def test_a_short_search_says_that_it_did_not_try_everything(monkeypatch):
     monkeypatch.setattr(job, "_PREDICTED_EVENTS", 0)
-    scaled = scale({n: trace_of(f"a={2 * n} -a b={n} c={2 * n}", unit=MiB) for n in (2, 4)})
+    scaled = ja.scale({n: trace_of(f"a={2 * n} -a b={n} c={2 * n}", unit=MiB) for n in (2, 4)})
     found = scaled.largest(3000 * MiB, "torch-caching")
     assert not found.proven
     assert running_sizes(scaled.at, 3000 * MiB, [found, found + 1]) == [found]
@@ -165,13 +164,13 @@ def test_a_short_search_says_that_it_did_not_try_everything(monkeypatch):
 
 
 def test_largest_stops_at_most_and_explains_when_nothing_fits():
-    scaled = scale({8: even(8), 16: even(16)})
+    scaled = ja.scale({8: even(8), 16: even(16)})
     assert scaled.largest("A100-80GB", most=20) == 20
     assert "CUDA context" in scaled.largest("A100-80GB", most=20).notes[-1]
     with pytest.raises(ja.OutOfMemory, match="even size 1 has"):
         scaled.largest("1MiB")
     with pytest.raises(ja.ArgumentError, match="does not grow"):
-        scale(lambda n: even(2)).largest("1GiB")
+        ja.scale(lambda n: even(2)).largest("1GiB")
     with pytest.raises(ja.ArgumentError, match="larger than the limit"):
         scaled.at(10**12)
 
@@ -187,7 +186,7 @@ def test_largest_stops_at_most_and_explains_when_nothing_fits():
     ],
 )
 def test_two_real_recordings_predict_a_third(shared, pattern, real):
-    scaled = scale({n: shared / "recordings" / pattern.format(n) for n in (128, 256)})
+    scaled = ja.scale({n: shared / "recordings" / pattern.format(n) for n in (128, 256)})
     ours, theirs = ja.simulate(scaled.at(512)), ja.read_trace(shared / real)
     assert ours.peak_requested == pytest.approx(ja.simulate(theirs).peak_requested, rel=0.002)
     assert ours.peak_reserved == pytest.approx(theirs.origin.recording.peak_reserved, rel=0.01)
@@ -204,17 +203,17 @@ def test_real_recordings_of_different_jobs_are_refused_even_with_no_stacks(share
     traces = {n: ja.read_trace(shared / "recordings" / f"{f}.pickle.gz") for n, f in files.items()}
     for each in (traces, {n: ja.Trace(t.op, t.id, t.size) for n, t in traces.items()}):
         with pytest.raises(ja.TraceError, match="differ in more than size"):
-            scale(each)
+            ja.scale(each)
 
 
 def test_real_recordings_whose_shapes_depend_on_the_data_are_flagged(shared):
     with pytest.warns(UserWarning, match="depend on the data"):
-        scale({n: shared / "recordings" / f"particle-batch{n}.json.gz" for n in (32, 64)})
+        ja.scale({n: shared / "recordings" / f"particle-batch{n}.json.gz" for n in (32, 64)})
 
 
 def test_a_real_job_fails_at_some_sizes_below_the_largest(shared):
     files = {n: shared / "recordings" / f"xl-fullstep-ctx{n}.pickle.gz" for n in (128, 256)}
-    found = scale(files).largest("56GiB", step=16)
+    found = ja.scale(files).largest("56GiB", step=16)
     assert found == 672
     assert {288, 304} <= set(found.failing)
 

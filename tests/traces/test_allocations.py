@@ -43,7 +43,7 @@ def test_an_empty_trace_has_no_rows():
     assert len(ja.Trace([], [], []).allocations()) == 0
 
 
-@pytest.mark.parametrize("convert", [pa.table, pl.DataFrame, pd.DataFrame.from_arrow])
+@pytest.mark.parametrize("convert", [pa.table, pl.DataFrame, pd.DataFrame])
 def test_a_trace_goes_to_a_table_and_back(convert):
     trace = sample(3)
     for given in (trace, in_chunks(trace, 64)):
@@ -54,6 +54,6 @@ def test_a_trace_goes_to_a_table_and_back(convert):
             assert back[name].tolist() == trace[name].tolist()
 
 
-def test_the_pandas_constructor_that_knows_no_arrow_names_the_one_that_does():
-    with pytest.raises(ja.ArgumentError, match="from_arrow"):
-        pd.DataFrame(sample(3))
+@pytest.mark.parametrize("convert", [pa.table, pl.DataFrame, pd.DataFrame])
+def test_an_empty_trace_gives_an_empty_table(convert):
+    assert len(convert(ja.Trace([], [], []))) == 0

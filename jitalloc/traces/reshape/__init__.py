@@ -1,1 +1,1 @@
-"""Makes traces from traces, a chunk at a time. `Trace` and `Stream` offer these as methods."""
+"""Transforms and summarises traces a chunk at a time, for the methods of `Trace` and `Stream`."""
