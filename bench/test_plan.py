@@ -10,7 +10,7 @@ import pytest
 
 from bench.timing import best_of
 from jitalloc.planning import plan
-from jitalloc.planning.buffers import allocations
+from jitalloc.planning.reading import buffers_of
 from jitalloc.traces import workloads
 from tests.conftest import absent
 from tests.planning.problems import scattered
@@ -82,7 +82,7 @@ def test_search_for_a_given_capacity(benchmark, report, challenging):
 
 
 def test_greedy_against_greedy_by_size(benchmark, report, allocations):
-    buffers = allocations(workloads.training(events=200_000, seed=0))
+    buffers = buffers_of(workloads.training(events=200_000, seed=0), None, None)
     found = benchmark.pedantic(plan, buffers, rounds=5, warmup_rounds=1)
     given, peer, placed = allocations(*buffers), GreedyBySizeAllocator(), []
     seconds = best_of(lambda: placed.append(peer.allocate(given)), 2)

@@ -66,7 +66,7 @@ class MLP:
 
     def iterate(self):
         for layer in range(self.layers):
-            with self.manager.step(layer) as t:
+            with self.manager.step(layer, read_only=[f"w{layer}"]) as t:
                 np.maximum(t[f"h{layer}"] @ t[f"w{layer}"], 0, out=t[f"z{layer}"])
                 t[f"h{layer + 1}"] = t[f"h{layer}"] + self.scale * t[f"z{layer}"]
         with self.manager.step(self.layers) as t:
@@ -121,7 +121,7 @@ def run(options, enable_swap):
 
 def warm_up(options):
     """Load the compiled code and BLAS's work space, whose memory is the same for any model."""
-    with Manager() as manager:
+    with Manager(True, options.swap_path) as manager:
         model = MLP(manager, layers=2, width=min(options.width, 512), batch=options.batch)
         manager.allocate()
         model.train(1)

@@ -2,7 +2,7 @@
 
 from jitalloc.memory.aligned import AlignedAllocator
 from jitalloc.memory.arena import Arena
-from jitalloc.memory.cpu import CPUAllocator
+from jitalloc.memory.cpu import CPUAllocator, MemmapAllocator
 from jitalloc.memory.cuda import CUDAPinnedAllocator, GPUAllocator
 from jitalloc.memory.device import DeviceArray
 from jitalloc.memory.system import SystemAllocator
@@ -16,6 +16,7 @@ __all__ = [
     "DeviceArray",
     "GPUAllocator",
     "Holder",
+    "MemmapAllocator",
     "SystemAllocator",
     "Tensor",
 ]

@@ -7,6 +7,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from sys import is_finalizing
 from typing import Any
 
@@ -20,13 +21,13 @@ from jitalloc.memory import gate
 from jitalloc.memory.core import Core, Lease, T
 from jitalloc.memory.cpu import CPUAllocator
 from jitalloc.memory.device import DeviceArray, view
-from jitalloc.memory.fitting import fitted
-from jitalloc.memory.lock import LOCK
+from jitalloc.memory.guards import GUARD, check_guards
 from jitalloc.memory.recording import trace_of
 from jitalloc.memory.segments import Segments
 from jitalloc.memory.shapes import Shape, ShapeLike, as_dims, layout_of
-from jitalloc.memory.system import SystemAllocator, as_system
-from jitalloc.policies.allocator import Block, Stats, block_at, stats_of
+from jitalloc.memory.system import LOCK, SystemAllocator, as_system, largest_segment
+from jitalloc.policies.allocator import Block, Stats, stats_of
+from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import DEFAULT, PolicyLike
 from jitalloc.policies.registry import policy as as_policy
 from jitalloc.policies.settings import ALIGNMENT
@@ -42,6 +43,7 @@ class Arena:
 
     It never holds more than `capacity` bytes, which defaults to the system allocator's limit.
     Every block starts at a multiple of `alignment`. With `record=True` it keeps a `trace()`.
+    With `guards=True` it notices a write just outside a block, at its free and in `check()`.
     It is thread-safe, and a live array's memory is never reused or unmapped.
     """
 
@@ -53,6 +55,7 @@ class Arena:
         *,
         alignment: Size = 64,
         record: bool = False,
+        guards: bool = False,
     ) -> None:
         self.system = CPUAllocator() if system is None else as_system(system)
         self.device: int | None = getattr(self.system, "device", None)
@@ -65,10 +68,13 @@ class Arena:
         if self.alignment > SEGMENT_ALIGNMENT:
             most = format_size(SEGMENT_ALIGNMENT)
             raise ArgumentError(f"an arena's alignment is at most {most}, not {self.alignment}")
-        self.policy = fitted(policy, self.capacity, self.alignment, self.system)
+        self.policy = _fitted(policy, self.capacity, self.alignment, self.system)
         """The policy with the settings that the arena added: the one to replay its trace with."""
         segments = Segments(self.system, self.alignment, self.device is not None)
-        self._core = core = Core(self.policy, self.capacity, segments, bool(record))
+        if guards and self.device is not None:
+            raise ArgumentError(f"guards need host memory, but the arena is on cuda:{self.device}")
+        lead = max(self.alignment, GUARD) if guards else 0
+        self._core = core = Core(self.policy, self.capacity, segments, bool(record), lead)
         # The quick paths find everything here, one attribute away.
         self._pointer, self._run = core.gate.pointer, core.run
         self._place: Callable[..., Any] = gate.place.direct(2)
@@ -133,7 +139,10 @@ class Arena:
                 pass
 
     def free(self, handle: int) -> None:
-        """Free a raw block. Raises `StateError`, and changes nothing, if it is not a live one."""
+        """Free a raw block.
+
+        Raises `StateError`, and changes nothing, if it is not a live one or its guards are damaged.
+        """
         if is_finalizing():  # a daemon thread may have stopped with the lock
             return
         if type(handle) is not int or not 0 < handle < 2**63 or handle in self._leases:
@@ -157,7 +166,7 @@ class Arena:
     def block(self, handle: int) -> Block:
         """A raw block's segment, offset and sizes. Raises `StateError` if it is not live."""
         with LOCK:
-            return self._core.while_busy(lambda: block_at(self._core.heap, self._raw(handle)))
+            return self._core.while_busy(lambda: self._core.block(self._raw(handle)))
 
     def release(self) -> int:
         """Give idle segments back, if the policy does, and return how many bytes that was."""
@@ -174,8 +183,9 @@ class Arena:
         return self._read(Heap.block_table)
 
     def check(self) -> None:
-        """Verify every invariant. Raises `StateError`, which names the row that is corrupt."""
+        """Verify every invariant and guard. Raises `StateError`, which names the row or block."""
         self._read(check)
+        self._read(partial(check_guards, lead=self._core.gate.lead))
 
     def trace(self) -> Trace:
         """A copy of all events, even after `close`. Raises `StateError` without `record=True`."""
@@ -243,3 +253,18 @@ def free_dead_arrays(arena: Arena) -> None:
     """Free the blocks of the arrays that have died. Unlike `release`, it visits no other block."""
     with LOCK:
         arena._core.collect()
+
+
+def _fitted(
+    policy: Policy, capacity: int | None, alignment: int, system: SystemAllocator
+) -> Policy:
+    """The policy with defaults that suit an arena. Settings that the user gave are kept."""
+    model, values = policy.model, policy.settings
+    model.check_arena()
+    # No block can span two segments, so take one if the system has room for it.
+    room = largest_segment(system)
+    sizes = model.arena_defaults(capacity, one_segment=capacity <= room) if capacity else {}
+    added = {name: value for name, value in sizes.items() if policy.given.get(name) is None}
+    if model.unit() % alignment and (values["align"] or 1) < alignment:
+        added["align"] = alignment
+    return policy.replace(**added)

@@ -53,10 +53,10 @@ from jitalloc.engine.blocks import data_offset
 from jitalloc.engine.heap import FREE, NONE
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import OutOfMemory, StateError
-from jitalloc.memory import gate
-from jitalloc.memory.lock import LOCK
+from jitalloc.memory import gate, guards
 from jitalloc.memory.segments import Segments
-from jitalloc.policies.allocator import out_of_memory, stepping_heap
+from jitalloc.memory.system import LOCK
+from jitalloc.policies.allocator import Block, out_of_memory, stepping_heap
 from jitalloc.policies.policy import Policy
 
 T = TypeVar("T")
@@ -107,18 +107,20 @@ class Core:
     """Runs events, and frees the blocks whose arrays have died."""
 
     def __init__(
-        self, policy: Policy, capacity: int | None, segments: Segments, logging: bool
+        self, policy: Policy, capacity: int | None, segments: Segments, logging: bool, lead: int
     ) -> None:
+        """`lead` is the bytes that guards put before each block's data; 0 for no guards."""
         self.segments = segments
         self.heap = stepping_heap(policy, capacity, segments)
         # A traceback can keep the heap, and with it the segments, long after the arena.
         weakref.finalize(self, segments.abandon).atexit = False
-        self.gate = gate.Gate(self.heap, logging)
+        self.gate = gate.Gate(self.heap, logging, lead)
         self.run = gate.run.direct(3)
         self.leases: dict[int, Lease] = {}
         self.dead: deque[Any] = deque()
         """Leases whose blocks are to be freed before the next event."""
-        self.free_now = _free_now(weakref.ref(self))
+        # A callback cannot raise, so with guards an array's free waits for the arena's next call.
+        self.free_now = self.dead.append if lead else _free_now(weakref.ref(self))
         self._refusals_change_nothing = policy.model.refuses_cleanly
         self._sweeps = _Sweeps()
 
@@ -152,6 +154,9 @@ class Core:
                 outcome = outcomes[-1]
             if outcome == gate.NOT_OPEN:
                 self.require_open()
+            if outcome == gate.OVERRUN:
+                self.leases.pop(value, None)  # the block stays in use, and `check` finds it
+                raise guards.overrun(self.heap, value, self.gate.lead)
             if outcome <= gate.CALLED_SYSTEM or outcome == step.REFUSED:
                 self.while_busy(self._resume)
                 self.segments.raise_pending()
@@ -164,15 +169,16 @@ class Core:
     def finish_allocation(self, size: int, outcome: int, outcomes: list[int] | None = None) -> int:
         """Return a handle, or raise `OutOfMemory` if no retry can help the request."""
         handle = self.step(OP_ALLOC, size, outcome, outcomes)
-        while handle == step.REFUSED and self._reclaim(size):
+        need = guards.padded(size, self.gate.lead)
+        while handle == step.REFUSED and self._reclaim(need):
             self.segments.refusal = ""
             handle = self.step(OP_ALLOC, size, outcomes=outcomes)
         reason, self.segments.refusal = self.segments.refusal, ""
         if handle != step.REFUSED:
             return handle
-        if not reason and self.heap.reserved + size <= self.heap.capacity:
+        if not reason and self.heap.reserved + need <= self.heap.capacity:
             reason = "the segment that the policy needs for it would pass its limit"
-        message = str(self.while_busy(out_of_memory, self.heap, size))
+        message = str(self.while_busy(out_of_memory, self.heap, need))
         raise OutOfMemory(f"{message}; {reason}" if reason else message)
 
     def finish_free(self, handle: int, outcome: int) -> None:
@@ -272,13 +278,19 @@ class Core:
     def locate(self, handle: int) -> tuple[int, int]:
         """The segment row and offset of a live block."""
         row = self.heap.block_of[handle & step.SLOT_MASK]
-        return int(self.heap.segment[row]), int(data_offset(self.heap, row))
+        return int(self.heap.segment[row]), int(data_offset(self.heap, row)) + self.gate.lead
+
+    def block(self, handle: int) -> Block:
+        return guards.data_block(self.heap, handle, self.gate.lead)
 
     def close(self) -> None:
-        self.collect_all()
-        self.gate.state = gate.CLOSED
-        self.leases.clear()
-        self.segments.abandon()
+        self.require_open()
+        try:
+            self.collect_all()
+        finally:  # it may have found an overrun
+            self.gate.state = gate.CLOSED
+            self.leases.clear()
+            self.segments.abandon()
 
 
 def _free_now(reference: "weakref.ref[Core]") -> Callable[[Lease], None]:

@@ -1,21 +1,24 @@
-"""Host memory, mapped straight from the operating system."""
+"""Host memory, mapped straight from the operating system: private pages, or files."""
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
+import shutil
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 
+from jitalloc.memory import scratch
 from jitalloc.memory.device import BYTE
 from jitalloc.memory.system import CountingAllocator
 from jitalloc.policies.settings import flag
 from jitalloc.units import MiB, Size, format_size
 
 _HUGE_PAGES_FROM = 4 * MiB  # as NumPy's own arrays
-_MADV_HUGEPAGE = 14  # Linux's number: a Python that was built on an old system lacks the name
 
 
 class CPUAllocator(CountingAllocator):
@@ -40,7 +43,7 @@ class CPUAllocator(CountingAllocator):
             raise self._refusal(size, f"the operating system refuses more ({error})") from None
         if size >= _HUGE_PAGES_FROM and sys.platform == "linux":
             with contextlib.suppress(OSError):  # a kernel without huge pages
-                pages.madvise(_MADV_HUGEPAGE)
+                pages.madvise(scratch.MADV_HUGEPAGE)
         memory = np.frombuffer(pages, BYTE)
         if self.use_pinned_memory and (reason := _set_lock(memory, True)):
             self.refused_locks += 1
@@ -51,6 +54,36 @@ class CPUAllocator(CountingAllocator):
     def _put(self, memory: np.ndarray) -> None:
         if self.use_pinned_memory:
             _set_lock(memory, False)
+
+
+class MemmapAllocator(CountingAllocator):
+    """`numpy.memmap`s of bytes, each a file in `folder`, with index 0. They may exceed the RAM.
+
+    A file is private to its owner, has its disk space reserved, and leaves the folder at once. The
+    space is free again when the memory's last view dies. A lack of space or of file descriptors is
+    `OutOfMemory`, and a folder that cannot be used is a `FileError`.
+    """
+
+    _SHORTAGES = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.ENFILE
+
+    def __init__(self, folder: scratch.Folder = "", limit: Size | None = None) -> None:
+        super().__init__(0, limit)
+        self.folder = Path(scratch.read_folder(folder, "folder")).absolute()
+        try:
+            scratch.create(self.folder, "segment", 1)[0].close()
+            self._largest_segment = shutil.disk_usage(self.folder).free
+        except OSError as error:
+            raise scratch.failure(f"make files in {self.folder}", error) from error
+
+    def _get(self, size: int) -> np.memmap:
+        try:
+            with scratch.create(self.folder, "segment", size)[0] as file:
+                return scratch.map_file(file, size)
+        except OSError as error:
+            if error.errno in self._SHORTAGES:
+                raise self._refusal(size, f"{self.folder} has no room ({error.strerror})") from None
+            action = f"make a file of {format_size(size)} in {self.folder}"
+            raise scratch.failure(action, error) from error
 
 
 def _set_lock(memory: np.ndarray, locked: bool) -> str:

@@ -12,13 +12,17 @@ from jitalloc.engine import step
 from jitalloc.engine.blocks import data_offset
 from jitalloc.engine.heap import HEAP, NONE, Heap
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.memory import guards
 
 OPEN, BUSY, CLOSED = range(3)
 
 NOT_OPEN = -5
 """What a step returns, beside the codes of `engine.step`, if the gate is not open."""
 
-CALLED_SYSTEM = -6
+OVERRUN = -6
+"""What a free returns, having changed nothing, if the block's guards are damaged."""
+
+CALLED_SYSTEM = -7
 """A step that called the system pauses the heap, and returns this minus its outcome.
 
 A refusal is returned as it is. So quick paths need only test the sign to know that they are done.
@@ -37,10 +41,11 @@ class Gate(Struct):
     event_rows = Counter()  # 0 if nothing is logged
     heap = Counter()
     state = Counter()
+    lead = Counter()  # the bytes that guards put before a block's data; 0 without guards
 
-    def __init__(self, heap: Heap, logging: bool) -> None:
+    def __init__(self, heap: Heap, logging: bool, lead: int) -> None:
         super().__init__()
-        self.heap = heap.pointer
+        self.heap, self.lead = heap.pointer, lead
         self.log = np.zeros(1024 * _WIDTH if logging else 0, np.int64)
         self.event_rows = len(self.log) // _WIDTH
 
@@ -77,9 +82,14 @@ def _run(gate: Gate, op: int, value: int) -> int:
         return step.NEEDS_ROOM
     heap = pointer_as(gate.heap, HEAP)
     calls = heap.system_allocations + heap.system_frees
+    if gate.lead and op == OP_FREE and guards.damage(heap, value, gate.lead):
+        return OVERRUN
     gate.state = BUSY
     if op == OP_ALLOC:
+        value = guards.padded(value, gate.lead)
         outcome = step.allocate(heap, value, 0, 0)
+        if gate.lead and outcome > 0:
+            guards.write(heap, outcome, gate.lead)
     else:
         outcome = step.free(heap, value) if op == OP_FREE else step.release(heap)
     gate.state = OPEN
@@ -108,4 +118,4 @@ def place(pointer: int, size: int) -> tuple[int, int, int]:
     if outcome <= 0:
         return outcome, NONE, 0
     block = heap.block_of[outcome & step.SLOT_MASK]
-    return outcome, heap.segment[block], data_offset(heap, block)
+    return outcome, heap.segment[block], data_offset(heap, block) + gate.lead

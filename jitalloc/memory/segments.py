@@ -11,8 +11,7 @@ from jitalloc.engine.system import System
 from jitalloc.errors import StateError
 from jitalloc.memory.aligned import AlignedAllocator
 from jitalloc.memory.device import DeviceArray, address_of, as_bytes
-from jitalloc.memory.lock import LOCK
-from jitalloc.memory.system import SystemAllocator
+from jitalloc.memory.system import LOCK, SystemAllocator
 
 
 class _SystemMemory:

@@ -1,12 +1,21 @@
 """What an arena asks of the source of its segments, and the bookkeeping that ours share."""
 
+import threading
 from typing import Any, Protocol, runtime_checkable
 
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
 from jitalloc.memory.device import BYTE, Memory
-from jitalloc.memory.lock import LOCK
 from jitalloc.policies.allocator import Allocator
+from jitalloc.support.forks import wait_before_fork
 from jitalloc.units import GiB, Size, format_size, parse_size
+
+LOCK = threading.RLock()
+"""The one lock of all arenas and system allocators.
+
+A finalizer can enter any arena from inside any other, so a lock for each could deadlock. A fork
+waits for it, so the child never inherits half an event.
+"""
+wait_before_fork(LOCK)
 
 NOT_LIVE = "the memory is already free, or is not from this allocator"
 

@@ -1,6 +1,5 @@
 """Checks of the arguments that all pools take."""
 
-import os
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -14,8 +13,6 @@ from jitalloc.units import Size, parse_size
 MAX_STEP = MAX_COUNT
 MAX_USES = 10**6
 """The most steps that may use one request."""
-
-Folder = str | os.PathLike[str] | None
 
 
 def read_order(steps: Any, what: str) -> list[int]:
@@ -69,11 +66,3 @@ def read_name(name: Any, what: str) -> str:
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"the name of {what} must be text that is not empty, not {name!r}")
     return name
-
-
-def read_folder(folder: Any) -> str:
-    """The path as text; empty for the current folder."""
-    is_path = isinstance(folder, str | bytes | os.PathLike | None)
-    if not is_path or "\0" in os.fsdecode(folder or ""):
-        raise ArgumentError(f"swap_path must be the path of a folder, not {folder!r}")
-    return os.path.expanduser(os.fsdecode(folder or ""))

@@ -1,12 +1,16 @@
 """The memory of resident elements, and its moves to and from the swap files."""
 
 import contextlib
+import mmap
 import weakref
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from jitalloc.errors import FileError
+from jitalloc.memory.scratch import Pages, copy_at_fork
+from jitalloc.pools.checksum import checksum
 from jitalloc.pools.storage import give_back, new_bytes
 from jitalloc.pools.swap_device import SwapDevice
 from jitalloc.swap.element import Element
@@ -15,15 +19,31 @@ from jitalloc.swap.element import Element
 @dataclass(slots=True)
 class _Buffer:
     memory: np.ndarray
+    pages: Pages | None = None
+    """The mapping that `memory` is part of; `None` if `memory` is a copy of the file's bytes."""
     loan: "weakref.ref[np.ndarray] | None" = None
     """The array of which all the user's arrays are views; `None` if there never was one."""
+    writers: set[int | None] = field(default_factory=set)
+    """The steps that were given it to write; `None` stands for the time between steps."""
 
     def lent(self) -> np.ndarray | None:
         return None if self.loan is None else self.loan()
 
 
+@dataclass(slots=True)
+class _History:
+    """What is known of a mapped element from its earlier swaps out."""
+
+    checksum: object = None
+    changing: set[int | None] = field(default_factory=set)
+    """The steps after which it had changed, the last time that they were given it."""
+
+
 class Buffers:
     """The schedule's mover for real memory.
+
+    A long-lived element is used in place, in the mapping of its file, if the device has one. A
+    short-lived element shares its place in the file with others, so its memory is a copy.
 
     If the user still holds an array of an element that is swapped out, the memory is not reused.
     It stays with the element, outside the budget. The element's next swap in uses that memory
@@ -36,61 +56,121 @@ class Buffers:
         self.bytes_read = self.bytes_written = 0
         self.pinned: dict[Element, np.ndarray] = {}
         """The arrays of the running step, which need no wait for the background thread."""
+        self._step: int | None = None
+        self._read_only: Collection[Element] = ()
         self._resident: dict[Element, _Buffer] = {}
         self._held: dict[Element, _Buffer] = {}
+        self._histories: dict[Element, _History] = {}
         self._spares: dict[int, list[np.ndarray]] = {}
 
+    def begin_step(
+        self, step: int, used: Iterable[Element], read_only: Collection[Element]
+    ) -> None:
+        self._step, self._read_only = step, read_only
+        self.pinned = {element: self.lend(element) for element in used}
+
+    def end_step(self) -> None:
+        self.pinned, self._step, self._read_only = {}, None, ()
+
     def lend(self, element: Element) -> np.ndarray:
-        """The bytes of a resident element."""
-        buffer = self._resident[element]
+        """The bytes of a resident element. Raises `FileError` if its mapping cannot be filled."""
+        buffer, writable = self._resident[element], element not in self._read_only
+        if buffer.pages:
+            history = self._histories.get(element)
+            will_change = history is None or self._step in history.changing
+            self._fill(element, buffer.pages, writable and will_change and not buffer.writers)
         if (array := buffer.lent()) is None:
             # NumPy's views refer to the last array before a base of another type: this one.
-            array = np.frombuffer(buffer.memory.data, np.uint8)
+            array = np.asarray(buffer.memory if buffer.pages else buffer.memory.data)
             buffer.loan = weakref.ref(array)
+            if buffer.pages:
+                copy_at_fork(array, buffer.pages, element.offset)
+        if writable:
+            buffer.writers.add(self._step)
+        array = array[:]
+        array.flags.writeable = writable
         return array
 
     def swap_in(self, element: Element, stored: bool) -> None:
         if element in self._held:
             self._resident[element] = self._held.pop(element)
             return
-        memory = self._take(element.length, zeroed=not stored)
-        if stored:
-            self.devices[element.pool]._read(element.offset, memory)
-            self.bytes_read += element.length
-        self._resident[element] = _Buffer(memory)
+        device, length = self.devices[element.pool], element.length
+        pages = device._pages()
+        if pages and element.long_lived and mmap.PAGESIZE % self._alignment == 0:
+            self._free_spares_for(length)
+            self._fill(element, pages)
+            buffer = _Buffer(pages.memory[element.offset :][:length], pages)
+            device.bytes_read += length if stored else 0
+        else:
+            buffer = _Buffer(self._take(length, zeroed=not stored))
+            if stored:
+                device._read(element.offset, buffer.memory)
+        self.bytes_read += length if stored else 0
+        self._resident[element] = buffer
 
     def swap_out(self, element: Element, stored: bool) -> None:
         self.pinned.pop(element, None)
         buffer = self._resident[element]
         held = buffer.lent() is not None  # asked first: the user may write during the save
         self._save(element, buffer, stored)
+        del self._resident[element]
         if held:
-            self._held[element] = self._resident.pop(element)
+            self._held[element] = buffer
         else:
-            self.discard(element)
+            self._free(element, buffer)
 
     def discard(self, element: Element) -> None:
         self.pinned.pop(element, None)
+        self._histories.pop(element, None)
         buffer = self._resident.pop(element, None) or self._held.pop(element, None)
         if buffer and buffer.lent() is None:
-            self._spares.setdefault(element.length, []).append(buffer.memory)
+            self._free(element, buffer)
 
     def collect(self) -> None:
         """Save and free the swapped-out elements whose arrays the user no longer holds."""
         for element in [e for e, buffer in self._held.items() if buffer.lent() is None]:
             with contextlib.suppress(FileError):  # it stays in memory, and is tried again
                 self._save(element, self._held[element], stored=True)
-                del self._held[element]
+                self._free(element, self._held.pop(element))
 
     def free_spares(self) -> None:
         self._spares.clear()
         give_back()
 
+    def _fill(self, element: Element, pages: Pages, to_write: bool = False) -> None:
+        with self.devices[element.pool]._using("read"):
+            pages.fill(element.offset, element.length, to_write=to_write)
+
     def _save(self, element: Element, buffer: _Buffer, stored: bool) -> None:
-        if stored and buffer.loan is None:
+        if stored and not buffer.writers:
             return
-        if self.devices[element.pool]._write(element.offset, buffer.memory, compare=stored):
-            self.bytes_written += element.length
+        device = self.devices[element.pool]
+        if buffer.pages:
+            with device._using("write"):
+                buffer.pages.fill(element.offset, element.length)
+            changed = self._note_changes(element, buffer)
+            device.bytes_written += element.length if changed else 0
+        else:
+            changed = device._write(element.offset, buffer.memory, compare=stored)
+        self.bytes_written += element.length if changed else 0
+
+    def _note_changes(self, element: Element, buffer: _Buffer) -> bool:
+        """Whether a mapped element has changed. The file has its data whatever the answer."""
+        now = checksum(np.asarray(buffer.memory))
+        history = self._histories.setdefault(element, _History())
+        if history.checksum is not None and history.checksum != now:
+            history.changing |= buffer.writers
+        else:
+            history.changing -= buffer.writers
+        changed, history.checksum = history.checksum != now, now
+        return changed
+
+    def _free(self, element: Element, buffer: _Buffer) -> None:
+        if buffer.pages:
+            buffer.pages.release(element.offset, element.length)
+        else:
+            self._spares.setdefault(element.length, []).append(buffer.memory)
 
     def _take(self, length: int, zeroed: bool) -> np.ndarray:
         """Reuse a spare of this length, to save page faults; else free as much and allocate."""
@@ -99,10 +179,13 @@ class Buffers:
             if zeroed:
                 memory.fill(0)
             return memory
+        self._free_spares_for(length)
+        return new_bytes(length, self._alignment)
+
+    def _free_spares_for(self, length: int) -> None:
         freed = 0
         while self._spares and freed < length:
             freed += len(self._pop_spare(next(iter(self._spares))))
-        return new_bytes(length, self._alignment)
 
     def _pop_spare(self, length: int) -> np.ndarray:
         memory = self._spares[length].pop()

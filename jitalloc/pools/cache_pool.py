@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from jitalloc.errors import ArgumentError
-from jitalloc.pools.arguments import MAX_USES, Folder, read_budget, read_writes
+from jitalloc.memory.scratch import Folder
+from jitalloc.pools.arguments import MAX_USES, read_budget, read_writes
 from jitalloc.pools.memory_pool import MemoryPool
 from jitalloc.pools.swap_device import SwapDevice
 from jitalloc.pools.swapper import Swapper
-from jitalloc.support.arguments import whole_number
+from jitalloc.support.arguments import listed, whole_number
 from jitalloc.swap.element import Element
 from jitalloc.swap.schedule import check_budget
 from jitalloc.swap.simulation import SwapStats
@@ -23,6 +24,8 @@ class CachePool(MemoryPool):
     With a `memory_budget`, the request that is needed furthest in the future is swapped out first,
     and a background thread loads the next step unless `prefetch` is off. Without a budget, a step
     swaps out every request that it does not use.
+
+    A long-lived request is a mapping of its range of the file, unless `memmap` is off.
 
     A call that moves data costs a read or write of the bytes moved. It raises `StateError` before
     `allocate`, `OutOfMemory` if what must stay in memory exceeds the budget, and `FileError` if a
@@ -37,9 +40,10 @@ class CachePool(MemoryPool):
         memory_budget: Size | None = None,
         prefetch: bool = True,
         alignment: Size = 1,
+        memmap: bool = True,
     ) -> None:
         super().__init__(alignment=alignment)
-        self.device = SwapDevice(name, swap_path)
+        self.device = SwapDevice(name, swap_path, memmap=memmap)
         self._swapper = Swapper(read_budget(memory_budget), bool(prefetch), self._alignment)
         self._attached = False
 
@@ -63,7 +67,7 @@ class CachePool(MemoryPool):
         """Whether a request is swapped in."""
         element = self._element(token)
         with self._swapper.locked() as schedule:
-            return element in schedule.resident
+            return schedule.is_resident(element)
 
     def validate(self, token: int) -> None:
         """Swap a request in. Does nothing if it is resident."""
@@ -98,11 +102,16 @@ class CachePool(MemoryPool):
             schedule.load(step)
 
     @contextlib.contextmanager
-    def step(self, step: int) -> Iterator["CachePool"]:
-        """Keep the step's requests in memory for the block of a `with`. Steps do not nest."""
+    def step(self, step: int, read_only: Iterable[int] = ()) -> Iterator["CachePool"]:
+        """Keep the step's requests in memory for the block of a `with`. Steps do not nest.
+
+        For the tokens in `read_only`, `get` gives arrays that cannot be written, so the step gives
+        no reason to compare or write those requests.
+        """
         step = whole_number(step, "step")
+        elements = {self._element(token) for token in listed(read_only)}
         self._require_allocated()
-        with self._swapper.step(step):
+        with self._swapper.step(step, elements):
             yield self
 
     def simulate(

@@ -9,11 +9,14 @@ from numpy.typing import ArrayLike
 
 from jitalloc.errors import ArgumentError
 from jitalloc.memory.arena import Arena
-from jitalloc.pools.arguments import Folder, read_writes
+from jitalloc.memory.scratch import Folder
+from jitalloc.pools.arguments import read_writes
 from jitalloc.pools.memory_pool import Planner
 from jitalloc.pools.pool_tensor import PoolTensor, find_spec
-from jitalloc.pools.specs import Layout, PlanOptions
+from jitalloc.pools.specs import Layout, PlanOptions, Spec
 from jitalloc.pools.tensor_pool import TensorPool, table_of, unknown_tensor
+from jitalloc.pools.tensor_table import TensorTable, running
+from jitalloc.support.arguments import listed
 from jitalloc.swap.element import Element
 from jitalloc.swap.schedule import check_budget
 from jitalloc.swap.simulation import SwapStats
@@ -35,8 +38,10 @@ class Manager:
         memory_budget: Size | None = None,
         prefetch: bool = True,
         arena: Arena | None = None,
+        memmap: bool = True,
     ) -> None:
         options = {"memory_budget": memory_budget, "prefetch": prefetch, "arena": arena}
+        options["memmap"] = memmap
         new_pool = partial(TensorPool, enable_swap, swap_path, **options)  # type: ignore[arg-type]
         self.weight_pool = new_pool(name="weight_pool")
         self.tensor_pool = new_pool(name="tensor_pool")
@@ -99,19 +104,23 @@ class Manager:
             pool.deallocate()
 
     @contextlib.contextmanager
-    def step(self, step: int) -> Iterator["Manager"]:
+    def step(self, step: int, read_only: Iterable[str | PoolTensor] = ()) -> Iterator["Manager"]:
         """Keep the step's tensors in memory for the block of a `with`. Steps do not nest.
 
-        Raises as `TensorPool.step` does. With swap, it costs the moves that the step still needs.
+        `read_only` and the errors are those of `TensorPool.step`. With swap, it costs the moves
+        that the step still needs.
         """
-        table_of(self.weight_pool).check_step(step)
-        with self.tensor_pool.step(step):  # the pools have one swapper, which serves them both
+        specs: dict[TensorTable, list[Spec]] = {table: [] for table in self._tables}
+        for name in listed(read_only):
+            owner = self._owner(name)
+            specs[table_of(owner)].append(owner._spec(name))
+        with running(step, specs):
             yield self
 
     def flush(self) -> None:
         """Swap all tensors out. Does nothing without swap."""
         with self._swapper.moving() as schedule:
-            for element in list(schedule.resident):
+            for element in schedule.residents():
                 schedule.invalidate(element)
 
     def simulate(

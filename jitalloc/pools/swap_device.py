@@ -1,12 +1,8 @@
 """The swap file."""
 
 import contextlib
-import errno
-import io
-import itertools
 import os
 import re
-import shutil
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,23 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jitalloc.errors import ArgumentError, BoundsError, FileError, StateError
-from jitalloc.pools.arguments import Folder, positive_size, read_folder, read_name
+from jitalloc.errors import ArgumentError, BoundsError, StateError
+from jitalloc.memory.scratch import Folder, Pages, create, failure, read_folder
+from jitalloc.pools.arguments import positive_size, read_name
 from jitalloc.pools.storage import new_bytes
-from jitalloc.units import KiB, MiB, Size, format_size, parse_size
-
-WINDOW = 2 * MiB
-"""How much of the file is mapped at a time, since mapped pages count as resident."""
-
-STRIDE = 256 * KiB
-"""How much is compared at a time."""
-
-PROBE = 4 * KiB
-"""How much is read first. Most changes show there, and then nothing need be mapped."""
-
-_SERIAL = itertools.count()
-_DELETE_ON_CLOSE = getattr(os, "O_TEMPORARY", 0)  # Windows cannot unlink an open file
-_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0) | _DELETE_ON_CLOSE
+from jitalloc.pools.transfer import Calls, Mapped
+from jitalloc.units import Size, format_size, parse_size
 
 
 class SwapDevice:
@@ -38,12 +23,16 @@ class SwapDevice:
 
     The file leaves its folder as soon as it is open, so that none outlives the process, however
     that ends. A failure of the file is a `FileError`, and a forked child is refused its use.
+
+    Data moves through a `numpy.memmap` of the file. It moves by read and write calls with
+    `memmap=False`, and on a system that cannot fill a mapping safely: any but Linux from 5.14 on.
     """
 
-    def __init__(self, name: str = "swap", swap_path: Folder = "") -> None:
+    def __init__(self, name: str = "swap", swap_path: Folder = "", *, memmap: bool = True) -> None:
         self._name = re.sub(r"[^\w.-]", "_", read_name(name, "a swap device"))[:48]
         self._folder = read_folder(swap_path)
-        self._file: io.FileIO | None = None
+        self._memmap = bool(memmap)
+        self._file: Calls | Mapped | None = None
         self._buffers: dict[int, tuple[np.ndarray, int, bool]] = {}
         self.path: Path | None = None
         """The name under which the file was created; `None` while there is no file."""
@@ -51,6 +40,11 @@ class SwapDevice:
         self.bytes_read = 0
         self.bytes_written = 0
         """The bytes written to the file. The unchanged start of a large buffer is not written."""
+
+    @property
+    def mapped(self) -> bool:
+        """Whether there is a file, and its data moves through a mapping."""
+        return isinstance(self._file, Mapped)
 
     def start(self, size: Size) -> None:
         """Create a file of that many zero bytes, with its disk space reserved.
@@ -61,20 +55,17 @@ class SwapDevice:
         if self._file:
             raise StateError(f"the swap file {self.path} is already started")
         try:
-            folder = Path(self._folder).absolute()
-            file, path = _create(folder, self._name)
-            try:
-                _reserve(file, size, folder)
-            except BaseException:
-                file.close()
-                raise
+            file, path = create(Path(self._folder).absolute(), self._name, size)
         except OSError as error:
             place = self._folder or "the current folder"
-            raise _failure(f"make a swap file of {format_size(size)} in {place}", error) from error
+            raise failure(f"make a swap file of {format_size(size)} in {place}", error) from error
         self._close = weakref.finalize(self, file.close)
         self._close.atexit = False  # the user's own exit handlers may still swap
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._file, self.path, self.size = file, path, size
+        self._file, self.path, self.size = Calls(file), path, size
+        if self._memmap:
+            with contextlib.suppress(OSError):
+                self._file = Mapped(file, size)
 
     def get_buffer(self, offset: Size, size: Size, *, read: bool = True) -> np.ndarray:
         """A copy of those bytes as a `uint8` array, or zeros with `read=False`.
@@ -114,40 +105,37 @@ class SwapDevice:
                 self._buffers.clear()
                 self._close()
 
-    def _open(self) -> io.FileIO:
+    def _open(self) -> Calls | Mapped:
         if not self._file:
             raise StateError("the swap device is not started: call start(size) first")
         refuse_child(self._pid)
         return self._file
 
+    # The methods below also serve `Buffers`; the underscore keeps them out of the public API.
+
     @contextlib.contextmanager
-    def _at(self, offset: int, verb: str) -> Iterator[io.FileIO]:
-        file = self._open()
+    def _using(self, verb: str) -> Iterator[Calls | Mapped]:
+        """The file, under the lock. An `OSError` becomes a `FileError`."""
+        self._open()  # before the lock, which a forked child may have inherited
         with self._lock:
             try:
-                file.seek(offset)
-                yield file
+                yield self._open()
             except OSError as error:
-                raise _failure(f"{verb} the swap file {self.path}", error) from error
+                raise failure(f"{verb} the swap file {self.path}", error) from error
 
-    # `_read` and `_write` also serve `Buffers`; the underscore keeps them out of the public API.
-    # Data moves by system calls, which report a full or failing disk. A mapping would raise SIGBUS.
+    def _pages(self) -> Pages | None:
+        return self._file if isinstance(self._file, Mapped) else None
 
     def _read(self, offset: int, data: np.ndarray) -> None:
-        with self._at(offset, "read") as file:
-            rest = data.data
-            while rest:
-                if not (count := file.readinto(rest)):
-                    raise OSError(errno.EIO, "it has been cut short")
-                rest = rest[count:]
+        with self._using("read") as file:
+            file.read(offset, data)
             self.bytes_read += len(data)
 
     def _write(self, offset: int, data: np.ndarray, compare: bool) -> bool:
         """Write the data, with `compare` from its first change on. Returns whether it wrote."""
-        with self._at(offset, "write") as file:
-            unchanged = _unchanged(file, offset, data) if compare else 0
-            file.seek(offset + unchanged)
-            _write_all(file, data[unchanged:].data)
+        with self._using("write") as file:
+            unchanged = file.unchanged(offset, data) if compare else 0
+            file.write(offset + unchanged, data[unchanged:])
             self.bytes_written += len(data) - unchanged
         return unchanged < len(data)
 
@@ -158,63 +146,3 @@ def refuse_child(pid: int) -> None:
         raise StateError(
             f"the swap file belongs to process {pid}: a forked process needs a pool of its own"
         )
-
-
-def _create(folder: Path, name: str) -> tuple[io.FileIO, Path]:
-    while True:
-        path = folder / f"{name}-{os.getpid()}-{next(_SERIAL)}.swap"
-        with contextlib.suppress(FileExistsError):
-            file = io.FileIO(os.open(path, _FLAGS, 0o600), "r+")
-            if not _DELETE_ON_CLOSE:
-                path.unlink(missing_ok=True)
-            return file, path
-
-
-def _reserve(file: io.FileIO, size: int, folder: Path) -> None:
-    disk = shutil.disk_usage(folder)
-    if disk.total and size > disk.free:  # to try would fill the disk for everyone
-        raise OSError(errno.ENOSPC, f"only {format_size(disk.free)} is free on its disk")
-    if hasattr(os, "posix_fallocate"):
-        try:
-            return os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
-                raise
-    zeros = memoryview(bytes(min(size, WINDOW)))
-    for offset in range(0, size, WINDOW):
-        _write_all(file, zeros[: size - offset])
-
-
-def _write_all(file: io.FileIO, rest: memoryview) -> None:
-    while rest:
-        rest = rest[file.write(rest) :]
-
-
-def _unchanged(file: io.FileIO, offset: int, data: np.ndarray) -> int:
-    """How many of the data's first bytes equal those in the file, rounded down to a stride."""
-    file.seek(offset)
-    if file.read(min(PROBE, len(data))) != data[:PROBE].tobytes():
-        return 0
-    done = 0 if len(data) > PROBE else len(data)
-    while done < len(data):
-        ours = data[done : done + WINDOW - (offset + done) % WINDOW]
-        try:
-            theirs = np.asarray(np.memmap(file, np.uint8, "r", offset + done, ours.shape))
-        except (OSError, ValueError):  # it cannot be mapped, and writing is always right
-            return done
-        for start in range(0, len(ours), STRIDE):
-            if _differ(ours[start : start + STRIDE], theirs[start : start + STRIDE]):
-                return done + start
-        done += len(ours)
-    return done
-
-
-def _differ(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    word = np.uint8 if len(ours) % 8 else np.uint64
-    return bool((ours.view(word) != theirs.view(word)).any())
-
-
-def _failure(action: str, cause: OSError) -> FileError:
-    error = FileError(f"cannot {action}: {cause.strerror or cause}")
-    error.errno = cause.errno
-    return error

@@ -82,16 +82,14 @@ class Swapper:
                 self._buffers.free_spares()
 
     @contextlib.contextmanager
-    def step(self, step: int) -> Iterator[None]:
+    def step(self, step: int, read_only: Collection[Element] = ()) -> Iterator[None]:
         completed = entered = False
         try:
             with self.moving(in_step=False) as schedule:
                 schedule.enter(step)
                 entered, self._running = True, step
-                self._buffers.pinned = {
-                    e: self._buffers.lend(e) for e in schedule.uses.get(step, ())
-                }
-                if ahead := self.prefetch and bool(schedule.upcoming()):
+                self._buffers.begin_step(step, schedule.uses.get(step, ()), read_only)
+                if ahead := self.prefetch and schedule.can_look_ahead():
                     self._pending.append(self._look_ahead)
             if ahead:
                 with contextlib.suppress(RuntimeError):  # no thread can be started
@@ -100,7 +98,7 @@ class Swapper:
             completed = True
         finally:
             if entered:
-                self._buffers.pinned = {}
+                self._buffers.end_step()
                 try:
                     self._pending.append(partial(self._schedule.leave, completed))
                 finally:
@@ -117,7 +115,9 @@ class Swapper:
     def stats(self) -> SwapStats:
         with self.locked() as schedule:
             buffers = self._buffers
-            return SwapStats(buffers.bytes_read, buffers.bytes_written, schedule.peak_resident)
+            return SwapStats(
+                buffers.bytes_read, buffers.bytes_written, schedule.cache.peak_resident
+            )
 
     def simulate(
         self,

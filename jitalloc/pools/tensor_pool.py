@@ -11,22 +11,16 @@ from numpy.typing import ArrayLike
 from jitalloc.errors import ArgumentError, JitallocError, unknown_name
 from jitalloc.memory.arena import Arena
 from jitalloc.memory.device import as_bytes
+from jitalloc.memory.scratch import Folder, read_folder
 from jitalloc.memory.shapes import ShapeLike, as_dtype
 from jitalloc.memory.tensor import Tensor
-from jitalloc.pools.arguments import (
-    Folder,
-    positive_size,
-    read_budget,
-    read_folder,
-    read_name,
-    read_steps,
-)
+from jitalloc.pools.arguments import positive_size, read_budget, read_name, read_steps
 from jitalloc.pools.memory_pool import MemoryPool, Planner
 from jitalloc.pools.pool_tensor import PoolTensor, find_spec
 from jitalloc.pools.specs import PlanOptions, Spec, read_shape
 from jitalloc.pools.swapper import Swapper
-from jitalloc.pools.tensor_table import TensorTable
-from jitalloc.support.arguments import whole_number
+from jitalloc.pools.tensor_table import TensorTable, running
+from jitalloc.support.arguments import listed, whole_number
 from jitalloc.units import Size
 
 LIFESPANS = ("short", "long")
@@ -49,6 +43,7 @@ class TensorPool:
         name: str = "tensor_pool",
         alignment: Size = 64,
         arena: Arena | None = None,
+        memmap: bool = True,
     ) -> None:
         if not isinstance(enable_swap, bool | np.bool_ | None):
             raise ArgumentError(f"enable_swap must be True or False, not {enable_swap!r}")
@@ -58,7 +53,7 @@ class TensorPool:
         name, folder = read_name(name, "a pool"), read_folder(swap_path)
         alignment = positive_size(alignment, "alignment")
         swapper = Swapper(read_budget(memory_budget), bool(prefetch), alignment)
-        self._table = TensorTable(name, swap, folder, alignment, arena, swapper)
+        self._table = TensorTable(name, swap, folder, bool(memmap), alignment, arena, swapper)
 
     @property
     def enable_swap(self) -> bool:
@@ -195,14 +190,16 @@ class TensorPool:
         self._table.layout.pool.deallocate()
 
     @contextlib.contextmanager
-    def step(self, step: int) -> Iterator["TensorPool"]:
+    def step(self, step: int, read_only: Iterable[str | PoolTensor] = ()) -> Iterator["TensorPool"]:
         """Keep the step's tensors in memory for the block of a `with`.
+
+        The tensors in `read_only` are given as arrays that cannot be written, so the step gives
+        swap no reason to compare or write them. A view there stands for its whole source.
 
         Raises `BoundsError` outside the finalized steps, and `StateError` before `allocate` or,
         with swap, inside another step.
         """
-        step = self._table.check_step(step)
-        with self._table.swapper.step(step) if self._table.swap else contextlib.nullcontext():
+        with running(step, {self._table: [self._spec(name) for name in listed(read_only)]}):
             yield self
 
     def __getitem__(self, name: str | PoolTensor) -> np.ndarray:

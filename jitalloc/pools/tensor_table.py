@@ -1,5 +1,7 @@
 """The state of a tensor pool, which its `TensorPool`, its handles and a `Manager` all use."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +23,7 @@ class TensorTable:
     name: str
     swap: bool
     folder: str
+    memmap: bool
     alignment: int
     arena: Arena | None
     swapper: Swapper
@@ -29,6 +32,8 @@ class TensorTable:
     specs: dict[str, Spec] = field(default_factory=dict)
     stale: bool = True
     """Whether a tensor has been added or changed since the layout was planned."""
+    read_only: frozenset[Spec] = frozenset()
+    """The tensors, none of them a view, that the running step may not change."""
 
     def __post_init__(self) -> None:
         self.layout = Layout(self._new_pool())
@@ -69,7 +74,10 @@ class TensorTable:
             if root.name not in self.layout.elements:
                 raise StateError(f"tensor {spec.name!r} has no memory: no finalized step uses it")
             memory = self.layout.bytes_of(root.name)
-        return memory[spec.offset : spec.offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+        memory = memory[spec.offset : spec.offset + spec.nbytes]
+        if root in self.read_only:
+            memory.flags.writeable = False
+        return memory.view(spec.dtype).reshape(spec.shape)
 
     def check_step(self, step: int) -> int:
         """The step as an int. Raises unless the table is allocated and planned for that step."""
@@ -93,6 +101,26 @@ class TensorTable:
     def _new_pool(self) -> MemoryPool:
         if not self.swap:
             return MemoryPool(alignment=self.alignment, arena=self.arena)
-        pool = CachePool(self.name, self.folder, alignment=self.alignment)
+        pool = CachePool(self.name, self.folder, alignment=self.alignment, memmap=self.memmap)
         pool._swapper = self.swapper
         return pool
+
+
+@contextlib.contextmanager
+def running(step: int, read_only: Mapping[TensorTable, list[Spec]]) -> Iterator[None]:
+    """Run a step of tables that share a swapper, each with its read-only tensors."""
+    roots = {table: frozenset(spec.root for spec in specs) for table, specs in read_only.items()}
+    elements = set()
+    for table in roots:
+        step = table.check_step(step)
+        planned = table.layout.elements
+        elements |= {planned[root.name] for root in roots[table] if root.name in planned}
+    before = {table: table.read_only for table in roots}  # without swap, steps may nest
+    with table.swapper.step(step, elements) if table.swap else contextlib.nullcontext():
+        try:
+            for table in roots:
+                table.read_only = roots[table]
+            yield
+        finally:
+            for table in roots:
+                table.read_only = before[table]

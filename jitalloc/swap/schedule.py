@@ -1,17 +1,19 @@
 """What is in memory and what is in the file, step by step, for real and in simulation."""
 
-import math
-from bisect import bisect_left, bisect_right, insort
-from collections.abc import Collection, Iterable, Iterator
-from itertools import chain
+import ctypes
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
-from jitalloc.errors import OutOfMemory
-from jitalloc.swap.element import NEVER, Element
+import numpy as np
+
+from jitalloc.errors import OutOfMemory, StateError
+from jitalloc.swap import rules
+from jitalloc.swap.cache import ABSENT, SWAP_IN, SWAP_OUT, Cache
+from jitalloc.swap.element import Element
+from jitalloc.swap.timetable import Timetable
 from jitalloc.units import format_size
 
-Entry = tuple[int, int, int, int, Element]
-"""A resident element's next use, length, pool and id, which are its sort key, and the element."""
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Mover(Protocol):
@@ -27,7 +29,7 @@ class Mover(Protocol):
 def by_step(elements: Iterable[Element]) -> dict[int, list[Element]]:
     """The elements that each step uses, by ascending step."""
     uses: dict[int, list[Element]] = {}
-    for element in sorted(elements, key=lambda element: (element.pool, element.id)):
+    for element in sorted(elements, key=_identity):
         for step in element.steps:
             uses.setdefault(step, []).append(element)
     return dict(sorted(uses.items()))
@@ -41,224 +43,141 @@ def check_budget(elements: Iterable[Element], budget: int | None) -> None:
 
 
 class Schedule:
-    """Evicts what is needed furthest in the future, taking the steps to repeat in a cycle.
+    """The compiled `rules`, for elements. Without a mover, the moves are only counted in `cache`.
 
-    A move is recorded only once the mover has made it, so a failed one loses nothing. Decisions
-    depend on the calls alone, never on data or timing. A move costs O(log n) and a list insertion.
+    A move is recorded only once the mover has made it, so a failed one loses nothing. A call raises
+    `OutOfMemory` if what must stay in memory exceeds the budget, and passes on the mover's errors.
     """
 
-    def __init__(self, mover: Mover, budget: int | None) -> None:
-        self.budget = budget
-        self.resident_bytes = self.peak_resident = 0
-        self.resident: dict[Element, Entry] = {}
-        self.uses: dict[int, list[Element]] = {}
-        self._mover = mover
-        self._steps: list[int] = []
-        self._now = NEVER
-        self._queue: list[Entry] = []
-        self._stored: set[Element] = set()
-        self._file_order: list[Element] = []  # `_stored` in file order; none overlap
-        self._pinned: set[Element] = set()  # the elements of the running step
-        self._ending: set[Element] = set()  # short-lived, and their last step has begun
-        self._ended: set[Element] = set()  # short-lived, and their last step has ended
+    def __init__(self, mover: Mover | None, budget: int | None) -> None:
+        self.budget, self._mover = budget, mover
+        self._errors: list[BaseException] = []
+        self._build([])
 
     def track(self, elements: Collection[Element]) -> None:
         """Schedule these elements, and drop all others. Their steps may have changed."""
-        for element in (self.resident.keys() | self._stored).difference(elements):
-            self._discard(element)
-        self.uses = by_step(elements)
-        self._steps = list(self.uses)
-        for element in list(self.resident):
-            self._requeue(element)
+        old_cache, old_table = self.cache, self._table
+        for element in old_table.number.keys() - set(elements):
+            self._run(rules.DISCARD, old_table.number[element])
+        self._build(sorted(elements, key=_identity))
+        kept = [element for element in old_table.number if element in self._table.number]
+        old, new = ([table.number[e] for e in kept] for table in (old_table, self._table))
+        self.cache.position[new] = old_cache.position[old]
+        self.cache.stored[new] = old_cache.stored[old]
+        self._table.phase[new] = old_table.phase[old]
+        self.cache.peak_resident = old_cache.peak_resident
+        self._run(rules.RESTORE, old_table.now)
+
+    def is_resident(self, element: Element) -> bool:
+        number = self._table.number.get(element)
+        return number is not None and bool(self.cache.position[number] != ABSENT)
+
+    def residents(self) -> list[Element]:
+        return [self._elements[number] for number in np.flatnonzero(self.cache.position)]
 
     def enter(self, step: int) -> None:
         """Begin a step, whose elements then stay until `leave`."""
-        used = self.uses.get(step, [])
-        _check_fit(f"step {step}", used, self.budget)
-        self._pinned = set()
-        self._retire(step)
-        if self.budget is None:
-            self._evict_all_but(used)
-        self.load(step)
-        self._pinned = set(used)
+        _check_fit(f"step {step}", self.uses.get(step, ()), self.budget)
+        self._run(rules.ENTER, step)
 
     def leave(self, completed: bool) -> None:
         """End the step. One that did not complete may be run again, and so keeps its data."""
-        self._pinned = set()
-        if completed:
-            self._ended |= self._ending
+        self._run(rules.LEAVE, completed)
 
-    def upcoming(self) -> list[Element]:
-        """The next step's elements that are not resident; none if this step fills the budget."""
-        if self.budget is None or not 0 < _total(self._pinned) < self.budget:
-            return []
-        return [e for e in self.uses[self._next_step()] if e not in self.resident]
+    def can_look_ahead(self) -> bool:
+        """Whether the next step lacks elements, and this one leaves some of the budget."""
+        return self._run(rules.CAN_LOOK_AHEAD) > 0
 
     def look_ahead(self) -> None:
         """Evict what the next step would evict, and read as many of its elements as now fit."""
-        if not (missing := self.upcoming()):
-            return
-        step = self._next_step()
-        leaving = [e for e in self._ending if not e.spans(step)]
-        self._make_room(_total(missing) - _total(leaving), self.uses[step])
-        for element in missing:
-            if element in self._stored and element.length <= self._room():
-                self._swap_in(element)
+        self._run(rules.LOOK_AHEAD)
 
     def load(self, step: int) -> None:
         """Bring in the elements of a step."""
-        used = self.uses.get(step, [])
-        _check_fit(f"step {step}", self._pinned.union(used), self.budget)
-        self._move_to(step)
-        self._ended = {e for e in self._ended if not e.spans(step)}
-        self._bring(used)
-        self._ending.update(e for e in used if not e.long_lived and e.steps[-1] == step)
+        _check_fit(f"step {step}", {*self._pinned(), *self.uses.get(step, ())}, self.budget)
+        self._run(rules.LOAD, step)
 
     def validate(self, element: Element) -> None:
-        if element not in self.resident:
-            what = f"step {self._now} and this tensor" if self._pinned else "this tensor"
-            _check_fit(what, self._pinned | {element}, self.budget)
-            self._bring([element])
+        if not self.is_resident(element):
+            pinned = self._pinned()
+            what = f"step {self._table.now} and this tensor" if pinned else "this tensor"
+            _check_fit(what, {*pinned, element}, self.budget)
+            self._run(rules.VALIDATE, self._table.number[element])
 
     def invalidate(self, element: Element) -> None:
-        if element not in self.resident:
-            return
-        stored = element in self._stored
-        if element in self._ended or not (stored or self._claim_place(element)):
-            self._discard(element)
-            return
-        self._mover.swap_out(element, stored)
-        self._dequeue(element)
-        if not stored:
-            self._stored.add(element)
-            insort(self._file_order, element, key=_place)
+        self._run(rules.INVALIDATE, self._table.number[element])
 
     def flush_except(self, step: int, pool: int) -> None:
         """Move on to a step, and evict what it does not use of one pool."""
-        self._retire(step)
-        for element in [*self.resident, *self._file_order]:
-            if element.pool == pool and not element.long_lived and element.steps[-1] < step:
-                self._discard(element)
-        others = [e for e in self.resident if e.pool != pool]
-        self._evict_all_but(self.uses.get(step, []) + others)
+        self._run(rules.FLUSH_EXCEPT, step, pool)
 
-    def _retire(self, step: int) -> None:
-        """Drop what has had its last use, unless the run goes back to within its steps."""
-        for element in [e for e in self._ending if not e.spans(step)]:
-            self._discard(element)
-        self._ending, self._ended = set(), set()
-        self._move_to(step)
+    def run_cycles(
+        self,
+        steps: Sequence[int],
+        cycles: int,
+        writes: Mapping[Element, Collection[int]],
+        prefetch: bool,
+    ) -> None:
+        """Enter and leave the steps in turn. An element not in `writes` changes at every use."""
+        for step in dict.fromkeys(steps if cycles else ()):
+            _check_fit(f"step {step}", self.uses.get(step, ()), self.budget)
+        table = self._table
+        table.order, table.order_count = np.array(steps, np.int64), len(steps)
+        table.writes[:] = [
+            element not in writes or step in writes[element]
+            for step, used in self.uses.items()
+            for element in used
+        ]
+        for _ in range(cycles):
+            self._run(rules.CYCLE, prefetch)
 
-    def _bring(self, elements: list[Element]) -> None:
-        missing = [e for e in elements if e not in self.resident]
-        self._make_room(_total(missing), elements)
-        for element in missing:
-            self._swap_in(element)
+    def _build(self, elements: list[Element]) -> None:
+        self._elements, self.uses = elements, by_step(elements)
+        self.cache = Cache(len(elements), self.budget)
+        self._table = Timetable(self.cache, elements, self.uses)
+        if self._mover:
+            self._callback = _callback(self._mover, elements, self.cache, self._errors)
+            self.cache.mover = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
 
-    def _make_room(self, length: int, keep: list[Element]) -> None:
-        lacking, kept, victims = length - self._room(), self._pinned.union(keep), []
-        for element in self._furthest_first():
-            if lacking <= 0:
-                break
-            if element not in kept:
-                victims.append(element)
-                lacking -= element.length
-        for element in victims:
-            self.invalidate(element)
+    def _run(self, command: int, first: int = 0, second: int = 0) -> int:
+        try:
+            return rules.run(self._table.pointer, command, int(first), second)
+        except StateError:
+            if not self._errors:
+                raise
+        raise self._errors.pop()
 
-    def _furthest_first(self) -> Iterator[Element]:
-        unused, turn = self._after(NEVER), self._after(self._now)
-        this_cycle, next_cycle = range(turn, len(self._queue)), range(unused, turn)
-        order = chain(range(unused), reversed(next_cycle), reversed(this_cycle))
-        elements = (self._queue[index][-1] for index in order)
-        yield from (element for element in elements if element not in self._ended)
-        # Until the next step begins, the user may still want the last one's results.
-        yield from sorted(self._ended.intersection(self.resident), key=_place)
+    def _pinned(self) -> list[Element]:
+        table = self._table
+        return self.uses[table.step[table.pinned]] if table.pinned < table.rows else []
 
-    def _evict_all_but(self, keep: list[Element]) -> None:
-        kept = set(keep)
-        for element in [e for e in self.resident if e not in kept]:
-            self.invalidate(element)
 
-    def _claim_place(self, element: Element) -> bool:
-        """Free the element's place in the file for it, and return whether that was possible.
+def _callback(
+    mover: Mover, elements: list[Element], cache: Cache, errors: list[BaseException]
+) -> "ctypes._CFuncPtr":
+    """The mover as a C function. An exception cannot pass through one, so it goes to `errors`."""
 
-        After steps that ran out of order, another element may still be stored there. At most one
-        of two overlapping elements spans the present step, and that one keeps the place.
-        """
-        first = bisect_left(self._file_order, _place(element), key=_end)
-        stop = bisect_right(self._file_order, _end(element), key=_place)
-        overlapping = self._file_order[first:stop]
-        if any(other.spans(self._now) and other not in self._ended for other in overlapping):
-            return False
-        for other in overlapping:
-            if other in self.resident:
-                self._unstore(other)
+    def move(kind: int, number: int, stored: int) -> None:
+        try:
+            if kind == SWAP_IN:
+                mover.swap_in(elements[number], bool(stored))
+            elif kind == SWAP_OUT:
+                mover.swap_out(elements[number], bool(stored))
             else:
-                self._discard(other)
-        return True
+                mover.discard(elements[number])
+            cache.moved = True
+        except BaseException as error:
+            errors.append(error)
 
-    def _swap_in(self, element: Element) -> None:
-        self._mover.swap_in(element, element in self._stored)
-        self._enqueue(element)
-        self.peak_resident = max(self.peak_resident, self.resident_bytes)
+    return _CALLBACK(move)
 
-    def _discard(self, element: Element) -> None:
-        self._mover.discard(element)
-        if element in self.resident:
-            self._dequeue(element)
-        if element in self._stored:
-            self._unstore(element)
-        self._ending.discard(element)
-        self._ended.discard(element)
 
-    def _unstore(self, element: Element) -> None:
-        self._stored.remove(element)
-        del self._file_order[bisect_left(self._file_order, _place(element), key=_place)]
-
-    def _move_to(self, step: int) -> None:
-        """Set the present step, and requeue the elements whose next use it reaches or passes."""
-        first, stop = self._after(self._now), self._after(step)
-        wraps = step < self._now
-        passed = self._queue[first:] + self._queue[:stop] if wraps else self._queue[first:stop]
-        self._now = step
-        for *_, element in passed:
-            self._requeue(element)
-
-    def _enqueue(self, element: Element) -> None:
-        entry = element.next_use(self._now), element.length, element.pool, element.id, element
-        insort(self._queue, entry)
-        self.resident[element] = entry
-        self.resident_bytes += element.length
-
-    def _dequeue(self, element: Element) -> None:
-        del self._queue[bisect_left(self._queue, self.resident.pop(element)[:-1])]
-        self.resident_bytes -= element.length
-
-    def _requeue(self, element: Element) -> None:
-        self._dequeue(element)
-        self._enqueue(element)
-
-    def _after(self, step: int) -> int:
-        return bisect_left(self._queue, (step + 1,))
-
-    def _next_step(self) -> int:
-        return self._steps[bisect_right(self._steps, self._now) % len(self._steps)]
-
-    def _room(self) -> float:
-        return math.inf if self.budget is None else self.budget - self.resident_bytes
+def _identity(element: Element) -> tuple[int, int]:
+    return element.pool, element.id
 
 
 def _total(elements: Iterable[Element]) -> int:
     return sum(element.length for element in elements)
-
-
-def _place(element: Element) -> tuple[int, int]:
-    return element.pool, element.offset
-
-
-def _end(element: Element) -> tuple[int, int]:
-    return element.pool, element.offset + element.length - 1
 
 
 def _check_fit(what: str, elements: Iterable[Element], budget: int | None) -> None:

@@ -26,26 +26,6 @@ class SwapStats:
         )
 
 
-class _CountingMover:
-    """A mover that only counts."""
-
-    def __init__(self) -> None:
-        self.read = self.written = 0
-        self.changed: set[Element] = set()
-
-    def swap_in(self, element: Element, stored: bool) -> None:
-        if stored:
-            self.read += element.length
-
-    def swap_out(self, element: Element, stored: bool) -> None:
-        if not stored or element in self.changed:
-            self.written += element.length
-        self.discard(element)
-
-    def discard(self, element: Element) -> None:
-        self.changed.discard(element)
-
-
 def simulate(
     elements: Collection[Element],
     budget: int | None,
@@ -61,21 +41,13 @@ def simulate(
     use. With `flushed`, long-lived elements start in the file. Raises `OutOfMemory` if one step's
     elements exceed `budget`.
     """
-    mover = _CountingMover()
-    schedule = Schedule(mover, budget)
+    schedule = Schedule(None, budget)
     schedule.track(elements)
-    order = list(schedule.uses) if steps is None else steps
     for element in elements:
         if flushed and element.long_lived:
             schedule.validate(element)
             schedule.invalidate(element)
-    mover.written = 0
-    for _ in range(cycles):
-        for step in order:
-            schedule.enter(step)
-            used = schedule.uses.get(step, ())
-            mover.changed.update(e for e in used if e not in writes or step in writes[e])
-            if prefetch:
-                schedule.look_ahead()
-            schedule.leave(completed=True)
-    return SwapStats(mover.read, mover.written, schedule.peak_resident)
+    cache = schedule.cache
+    cache.bytes_written = 0
+    schedule.run_cycles(list(schedule.uses) if steps is None else steps, cycles, writes, prefetch)
+    return SwapStats(cache.bytes_read, cache.bytes_written, cache.peak_resident)

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import platform
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +15,10 @@ from jitalloc.pools import CachePool
 from tests.conftest import ROOT
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+_KERNEL = [int(part) for part in re.findall(r"\d+", platform.release())[:2]]
+mappable = pytest.mark.skipif(
+    sys.platform != "linux" or _KERNEL < [5, 14], reason="needs Linux 5.14"
+)
 
 
 def ring(folder, count, size=1000, **options):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
-from jitalloc.pools import CachePool, SwapDevice, SwapStats
+from jitalloc.pools import CachePool, SwapStats
+from jitalloc.pools.buffers import Buffers
 from tests.pools.support import contents, fill, linux, open_files, ring
 
 
@@ -160,7 +161,7 @@ def test_the_next_step_is_read_in_the_background_while_this_one_runs(tmp_path, m
     fill(pool, 4)
     pool.flush()
     pool.load(0)
-    began, go, read = threading.Event(), threading.Event(), SwapDevice._read
+    began, go, read = threading.Event(), threading.Event(), Buffers.swap_in
 
     def slow_read(*arguments):
         assert threading.current_thread() is not threading.main_thread()
@@ -168,7 +169,7 @@ def test_the_next_step_is_read_in_the_background_while_this_one_runs(tmp_path, m
         assert go.wait(60)
         read(*arguments)
 
-    monkeypatch.setattr(SwapDevice, "_read", slow_read)
+    monkeypatch.setattr(Buffers, "swap_in", slow_read)
     with pool.step(0):
         assert began.wait(60)
         assert pool.get(1)[0] == 1

@@ -37,7 +37,7 @@ def test_a_file_size_limit_refuses_allocation_and_a_later_one_works(tmp_path):
 @linux
 def test_writes_that_fail_in_either_thread_lose_nothing(tmp_path):
     script = """
-        pool = ring(sys.argv[1], 4, memory_budget=2000)
+        pool = ring(sys.argv[1], 4, memory_budget=2000, memmap=False)  # a mapping has no limit
         fill(pool, 4)
         pool.flush()
         pool.get(3)[:] = 30

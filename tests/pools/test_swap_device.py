@@ -11,10 +11,14 @@ from jitalloc.units import KiB, MiB
 from tests.pools.support import linux, open_files
 
 
-def started(folder, size, name="pool"):
-    device = SwapDevice(name, folder)
-    device.start(size)
-    return device
+@pytest.fixture(params=[True, False], ids=["memmap", "calls"])
+def started(request):
+    def start(folder, size, name="pool"):
+        device = SwapDevice(name, folder, memmap=request.param)
+        device.start(size)
+        return device
+
+    return start
 
 
 def put(device, offset, values):
@@ -23,13 +27,13 @@ def put(device, offset, values):
     device.put_buffer(buffer)
 
 
-def test_what_is_put_is_got_and_the_rest_is_zero(tmp_path):
+def test_what_is_put_is_got_and_the_rest_is_zero(started, tmp_path):
     device = started(tmp_path, 8)
     put(device, 3, [7, 8, 9])
     assert device.get_buffer(0, 8).tolist() == [0, 0, 0, 7, 8, 9, 0, 0]
 
 
-def test_read_and_write_can_be_skipped(tmp_path):
+def test_read_and_write_can_be_skipped(started, tmp_path):
     device = started(tmp_path, 2)
     put(device, 0, [1, 2])
     buffer = device.get_buffer(0, 2, read=False)
@@ -39,7 +43,7 @@ def test_read_and_write_can_be_skipped(tmp_path):
     assert device.get_buffer(0, 2).tolist() == [1, 2]
 
 
-def test_an_unchanged_buffer_is_not_written(tmp_path):
+def test_an_unchanged_buffer_is_not_written(started, tmp_path):
     device = started(tmp_path, 5 * MiB)
     put(device, 3, np.random.default_rng(0).integers(1, 256, 4 * MiB + 5))
     device.put_buffer(device.get_buffer(3, 4 * MiB + 5))
@@ -50,7 +54,7 @@ def test_an_unchanged_buffer_is_not_written(tmp_path):
 @pytest.mark.parametrize(
     "at", [0, 4 * KiB - 1, 4 * KiB, 256 * KiB, 2 * MiB - 4, 2 * MiB - 3, 2 * MiB, 4 * MiB + 4]
 )
-def test_one_changed_bit_is_written_wherever_it_lies(tmp_path, offset, at):
+def test_one_changed_bit_is_written_wherever_it_lies(started, tmp_path, offset, at):
     device = started(tmp_path, 5 * MiB)
     buffer = device.get_buffer(offset, 4 * MiB + 5)
     buffer[at] = 1
@@ -78,12 +82,12 @@ def test_use_before_start_and_after_finish_is_an_error(tmp_path):
     ("offset", "size", "error"),
     [(0, 11, BoundsError), (10, 1, BoundsError), (-1, 2, ArgumentError), (0, 0, ArgumentError)],
 )
-def test_a_range_outside_the_file_is_an_error(tmp_path, offset, size, error):
+def test_a_range_outside_the_file_is_an_error(started, tmp_path, offset, size, error):
     with pytest.raises(error):
         started(tmp_path, 10).get_buffer(offset, size)
 
 
-def test_an_unknown_buffer_is_an_error(tmp_path):
+def test_an_unknown_buffer_is_an_error(started, tmp_path):
     device = started(tmp_path, 4)
     buffer = device.get_buffer(0, 4)
     device.put_buffer(buffer)
@@ -93,7 +97,7 @@ def test_an_unknown_buffer_is_an_error(tmp_path):
 
 
 @linux
-def test_the_file_is_private_reserved_and_named_after_pool_and_process(tmp_path):
+def test_the_file_is_private_reserved_and_named_after_pool_and_process(started, tmp_path):
     device = started(tmp_path, MiB, "weights")
     [(name, link)] = open_files(tmp_path).items()
     assert name == device.path.name
@@ -104,16 +108,16 @@ def test_the_file_is_private_reserved_and_named_after_pool_and_process(tmp_path)
     assert not open_files(tmp_path)
 
 
-def test_an_empty_path_is_the_current_folder(tmp_path, monkeypatch):
+def test_an_empty_path_is_the_current_folder(started, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert started("", 1).path.parent == tmp_path
 
 
-def test_a_name_cannot_lead_out_of_the_folder(tmp_path):
+def test_a_name_cannot_lead_out_of_the_folder(started, tmp_path):
     assert started(tmp_path, 1, "../layers/0" * 100).path.parent == tmp_path
 
 
-def test_a_file_of_the_same_name_is_left_alone(tmp_path):
+def test_a_file_of_the_same_name_is_left_alone(started, tmp_path):
     stem, serial = started(tmp_path, 1).path.stem.rsplit("-", 1)
     other = tmp_path / f"{stem}-{int(serial) + 1}.swap"
     other.write_text("mine")
@@ -122,7 +126,7 @@ def test_a_file_of_the_same_name_is_left_alone(tmp_path):
 
 
 @linux
-def test_space_is_reserved_where_there_is_no_fallocate(tmp_path, monkeypatch):
+def test_space_is_reserved_where_there_is_no_fallocate(started, tmp_path, monkeypatch):
     def unsupported(*arguments):
         raise OSError(errno.EOPNOTSUPP, "not supported")
 
@@ -136,7 +140,7 @@ def test_space_is_reserved_where_there_is_no_fallocate(tmp_path, monkeypatch):
 
 
 @linux
-def test_a_file_that_is_cut_short_gives_an_error(tmp_path):
+def test_a_file_that_is_cut_short_gives_an_error(started, tmp_path):
     device = started(tmp_path, MiB)
     os.truncate(open_files(tmp_path)[device.path.name], 10)
     with pytest.raises(FileError, match="cut short"):

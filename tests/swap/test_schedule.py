@@ -51,18 +51,19 @@ def test_after_a_jump_the_future_is_counted_from_the_new_step(tmp_path):
 
 
 @settings(max_examples=150)
-@given(requests, orders, slacks, st.booleans(), st.randoms())
-def test_the_simulation_agrees_with_the_files(requests, order, slack, prefetch, random):
+@given(requests, orders, slacks, st.booleans(), st.booleans(), st.randoms())
+def test_the_simulation_agrees_with_the_files(requests, order, slack, prefetch, memmap, random):
     writes = {
         token: [step for step in at if random.random() < 0.5]
         for token, (_, at, _) in enumerate(requests, 1)
     }
     with tempfile.TemporaryDirectory() as folder:
-        pool, budget = build(folder, requests, slack, prefetch=prefetch)
+        pool, budget = build(folder, requests, slack, prefetch=prefetch, memmap=memmap)
         foreseen = pool.simulate(budget, steps=order, writes=writes)
         pool.allocate()
         for time, step in enumerate(order, 1):
-            with pool.step(step):
+            unchanged = [token for token in writes if step not in writes[token]]
+            with pool.step(step, read_only=[t for t in unchanged if random.random() < 0.5]):
                 for token in writes:
                     if step in writes[token]:
                         pool.get(token)[-1] = time
