@@ -1,4 +1,4 @@
-"""Swap against plain file reads and writes, and the example at its full size."""
+"""Swap against the first release and plain file calls, its simulation, and the example."""
 
 import ctypes
 import re
@@ -9,8 +9,11 @@ import time
 import numpy as np
 import pytest
 
+import jitalloc as ja
+from bench.release import in_turns_with_release
 from bench.timing import best_of
-from jitalloc.pools import CachePool, Manager
+from jitalloc.answers.traffic import swap_traffic
+from jitalloc.pools import CachePool
 from jitalloc.units import MiB
 from tests.conftest import ROOT
 
@@ -46,6 +49,41 @@ def in_turns(*rounds):
 
 def timed(function):
     return best_of(function, 1)
+
+
+def cycles_over_weights(folder, work):
+    """The seconds of each cycle of eight steps, each on its own 64 MiB weight. Two fit at once."""
+    import time
+
+    import numpy as np
+
+    from jitalloc.pools import Manager
+
+    manager = Manager(True, folder, memory_budget="128MiB")
+    for step in range(8):
+        manager.weight_pool.request(f"w{step}", (4096, 4096), "float32", [step])
+    manager.allocate()
+    for name in manager:
+        manager[name] = 1
+    manager.flush()
+    while True:
+        start = time.perf_counter()
+        for step in range(8):
+            with manager.step(step):
+                if work == "read":
+                    manager[f"w{step}"].max()
+                else:
+                    np.add(manager[f"w{step}"], 1, out=manager[f"w{step}"])
+        assert manager.stats.bytes_read  # which waits for the background thread
+        yield time.perf_counter() - start
+
+
+@pytest.mark.parametrize("work", ["read", "update"])
+def test_steps_against_the_release(work, tmp_path, report):
+    times = in_turns_with_release(cycles_over_weights, str(tmp_path), work, rounds=ROUNDS)
+    ours, release = map(min, times)
+    report(f"8 steps that {work} 64 MiB each", ours=ours, peer=release, peer_name="the release")
+    assert release / ours >= 2
 
 
 @pytest.mark.parametrize("changed", ["every byte", "the last byte", "nothing"])
@@ -123,15 +161,45 @@ def test_loading_ahead(tmp_path, report):
     report("16 steps of 10 ms, loading ahead", ours=times[0], peer=times[1], peer_name="on demand")
 
 
-def test_simulation(report):
-    layers, manager = 5000, Manager()
+def simulations(layers, cycles):
+    """The seconds of each simulation of a network with a weight and an activation a layer."""
+    import time
+
+    from jitalloc.pools import Manager
+
+    manager = Manager()
     for layer in range(layers):
         uses = [layer, 2 * layers - 1 - layer]
         manager.weight_pool.request(f"w{layer}", (1024, 1024), exec_order=uses)
         manager.tensor_pool.request(f"h{layer}", (64, 1024), exec_order=uses)
     manager.finalize()
-    seconds = best_of(lambda: manager.simulate(manager.size // 2), 3)
-    report("simulate swap of 10,000 tensors", value=seconds / (2 * layers) * 1e6, unit="µs a step")
+    while True:
+        start = time.perf_counter()
+        manager.simulate(manager.size // 2, cycles=cycles)
+        yield time.perf_counter() - start
+
+
+def test_simulation(report):
+    layers, cycles = 5000, 5
+    ours, release = map(min, in_turns_with_release(simulations, layers, cycles, rounds=2))
+    what = "simulate 5 cycles of swap over 10,000 tensors"
+    report(what, value=ours / (2 * layers * cycles) * 1e6, unit="µs a step")
+    report(what, ours=ours, peer=release, peer_name="the release")
+
+
+@pytest.mark.parametrize("eviction", ["furthest", "lru"])
+@pytest.mark.parametrize("workload", ["training", "steady", "ties", "crowded"])
+def test_traffic_against_a_replay(workload, eviction, report):
+    trace = getattr(ja.workloads, workload)(1_000_000).load()
+    budget = ja.simulate(trace).peak_requested // 2
+    ours, replay = in_turns(
+        lambda: timed(lambda: swap_traffic(trace, [budget], eviction=eviction)),
+        lambda: timed(lambda: ja.simulate(trace)),
+    )
+    assert swap_traffic(trace, [budget], eviction=eviction)["bytes_written"][0].as_py() > 0
+    what = f"swap_traffic, {eviction}, of a million events of {workload} in half their peak"
+    report(what, ours=ours, peer=replay, peer_name="a replay")
+    assert ours / replay <= 20
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
