@@ -44,7 +44,7 @@ class Accesses:
         self.largest = int(size.max(initial=0))
         """The bytes of the largest block, and so the least budget that can work."""
         self._kind, self._slots = kind, trace.links.slots
-        self._slot, self._size = np.require(slot, np.uint32, "CW"), size
+        self._slot, self._size = np.array(slot, np.int64), size
 
     def traffic(self, budgets: list[int], eviction: str) -> list[SwapStats]:
         """The traffic under each budget, none less than `largest`. Each takes O(n log live)."""
@@ -99,7 +99,7 @@ def _access(
 ) -> None:
     cache = pointer_as(pointer, CACHE)
     for at in range(len(kind)):
-        access, block = kind[at], np.int64(slot[at])
+        access, block = kind[at], slot[at]
         if access == _BIRTH:
             cache.length[block] = size[at]
         if access < _DEATH and not core.is_resident(cache, block):

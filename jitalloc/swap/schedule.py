@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -154,7 +154,7 @@ class Schedule:
 
 def _callback(
     mover: Mover, elements: list[Element], cache: Cache, errors: list[BaseException]
-) -> "ctypes._CFuncPtr":
+) -> Any:
     """The mover as a C function. An exception cannot pass through one, so it goes to `errors`."""
 
     def move(kind: int, number: int, stored: int) -> None:
