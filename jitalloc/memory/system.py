@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
 from jitalloc.memory.device import BYTE, Memory
-from jitalloc.policies.allocator import Allocator
+from jitalloc.replay.stepping.allocator import Allocator
 from jitalloc.support.forks import wait_before_fork
 from jitalloc.units import GiB, Size, format_size, parse_size
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from jitalloc.errors import ArgumentError, OutOfMemory, StateError
 from jitalloc.memory import AlignedAllocator, Arena, CPUAllocator, GPUAllocator
-from jitalloc.policies.allocator import Allocator
+from jitalloc.replay.stepping.allocator import Allocator
 from tests.memory.helpers import Skewed
 
 
