@@ -51,15 +51,15 @@ def timed(function):
     return best_of(function, 1)
 
 
-def cycles_over_weights(folder, work):
-    """The seconds of each cycle of eight steps, each on its own 64 MiB weight. Two fit at once."""
+def cycles_over_weights(folder, work, budget):
+    """The seconds and CPU seconds of each cycle of eight steps, each on its own 64 MiB weight."""
     import time
 
     import numpy as np
 
     from jitalloc.pools import Manager
 
-    manager = Manager(True, folder, memory_budget="128MiB")
+    manager = Manager(True, folder, memory_budget=budget)
     for step in range(8):
         manager.weight_pool.request(f"w{step}", (4096, 4096), "float32", [step])
     manager.allocate()
@@ -67,7 +67,7 @@ def cycles_over_weights(folder, work):
         manager[name] = 1
     manager.flush()
     while True:
-        start = time.perf_counter()
+        start = time.perf_counter(), time.process_time()
         for step in range(8):
             with manager.step(step):
                 if work == "read":
@@ -75,14 +75,17 @@ def cycles_over_weights(folder, work):
                 else:
                     np.add(manager[f"w{step}"], 1, out=manager[f"w{step}"])
         assert manager.stats.bytes_read  # which waits for the background thread
-        yield time.perf_counter() - start
+        yield time.perf_counter() - start[0], time.process_time() - start[1]
 
 
+@pytest.mark.parametrize("budget", ["64MiB", "128MiB"])  # only the second has room to load ahead
 @pytest.mark.parametrize("work", ["read", "update"])
-def test_steps_against_the_release(work, tmp_path, report):
-    times = in_turns_with_release(cycles_over_weights, str(tmp_path), work, rounds=ROUNDS)
-    ours, release = map(min, times)
-    report(f"8 steps that {work} 64 MiB each", ours=ours, peer=release, peer_name="the release")
+def test_steps_against_the_release(work, budget, tmp_path, report):
+    times = in_turns_with_release(cycles_over_weights, str(tmp_path), work, budget, rounds=ROUNDS)
+    (ours, our_cpu), (release, release_cpu) = np.min(times, axis=1)
+    what = f"8 steps that {work} 64 MiB each, in {budget}"
+    report(what, ours=ours, peer=release, peer_name="the release")
+    report(f"{what}, CPU time", ours=our_cpu, peer=release_cpu, peer_name="the release")
     assert release / ours >= 2
 
 

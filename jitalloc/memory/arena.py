@@ -31,6 +31,8 @@ from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import DEFAULT, PolicyLike
 from jitalloc.policies.registry import policy as as_policy
 from jitalloc.policies.settings import ALIGNMENT
+from jitalloc.replay.stepping.memory_block import MemoryBlock, memory_block_at
+from jitalloc.replay.stepping.tables import tables_of
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MAX_SIZE, MiB, Size, format_size, parse_size
 
@@ -181,6 +183,14 @@ class Arena:
     def blocks(self) -> dict[str, np.ndarray]:
         """The block table: `segment`, `offset`, `size`, `requested`, `state` and `index`."""
         return self._read(Heap.block_table)
+
+    def memory_block(self, address: int) -> MemoryBlock:
+        """A read-only view of the block that holds this address. Takes O(blocks)."""
+        return memory_block_at(self._read, address)
+
+    def tables(self) -> dict[str, np.ndarray]:
+        """The engine's block and segment columns, as `Allocator.tables` gives them."""
+        return self._read(tables_of)
 
     def check(self) -> None:
         """Verify every invariant and guard. Raises `StateError`, which names the row or block."""

@@ -311,3 +311,13 @@ def test_a_policy_that_raises_stops_the_arena_and_its_arrays_stay(user_policy):
 def test_a_request_that_leaves_no_room_for_its_header_is_told_why(policy):
     with pytest.raises(OutOfMemory, match="the segment that the policy needs"):
         Arena(MiB, policy).allocate(MiB)
+
+
+def test_the_block_of_an_array_can_be_read_but_not_freed():
+    arena = Arena("1MiB")
+    first, second = arena.empty(100), arena.empty(100)
+    block = arena.memory_block(first[50:].ctypes.data)
+    assert (block.data, block.right_buddy.data) == (first.ctypes.data, second.ctypes.data)
+    assert arena.tables()["request"][block.row] == first.nbytes
+    with pytest.raises(StateError, match="read-only"):
+        block.mark_as_free()
