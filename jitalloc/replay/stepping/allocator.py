@@ -1,9 +1,10 @@
 """A policy driven one call at a time, from Python or from the user's own `@njit` code."""
 
+import copy
 import operator
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numba.extending import typeof_impl
@@ -41,6 +42,17 @@ _LOCK = threading.RLock()
 wait_before_fork(_LOCK)
 
 _EDITED = "Blocks were split, merged or marked by hand, so a replay may place them differently."
+_MADE_AFRESH = ("_heap", "_stepper", "_editor", "_pointer", "_step")
+
+
+class _Saved(NamedTuple):
+    """An allocator's state in a copy or a pickle."""
+
+    contents: Contents
+    recording: bool
+    log: dict[str, np.ndarray]
+    event_rows: int
+    edits: int
 
 
 class _HeapCounter:
@@ -171,34 +183,28 @@ class Allocator:
 
     def copy(self) -> "Allocator":
         """An independent allocator in the same state, in which the present handles are live too."""
-        twin = Allocator(self.policy, self.capacity, record=bool(self._stepper.recording))
-        self._holding(lambda heap: twin._restore(*self._state()))
-        return twin
+        return copy.copy(self)
 
-    def __copy__(self) -> "Allocator":
-        return self.copy()
+    def __getstate__(self) -> dict[str, Any]:
+        def save(heap: Heap) -> _Saved:
+            log, rows = self._stepper.log(), self._stepper.event_rows
+            recording = bool(self._stepper.recording)
+            return _Saved(contents_of(heap), recording, log, rows, self._editor.edits)
 
-    def __deepcopy__(self, memo: Any) -> "Allocator":
-        return self.copy()
+        plain = {name: value for name, value in vars(self).items() if name not in _MADE_AFRESH}
+        return plain | {"_saved": self._holding(save)}
 
-    def __reduce__(self) -> Any:
-        arguments = self.policy, self.capacity, bool(self._stepper.recording)
-        return _unpickled, (*arguments, self.copy()._state())  # which no other thread can change
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        saved: _Saved = vars(self).pop("_saved")
+        Allocator.__init__(self, self.policy, self.capacity, record=saved.recording)
+        fill(self._heap, saved.contents)
+        self._stepper.restore(saved.log, saved.event_rows)
+        self._editor.edits = saved.edits
 
     def __repr__(self) -> str:
         held = format_size(self.allocated), format_size(self.reserved)
         return f"<Allocator {self.policy}: {held[0]} allocated, {held[1]} reserved>"
-
-    def _state(self) -> tuple[Contents, dict[str, np.ndarray], int, int]:
-        log, rows = self._stepper.log(), self._stepper.event_rows
-        return contents_of(self._heap), log, rows, self._editor.edits
-
-    def _restore(
-        self, contents: Contents, log: dict[str, np.ndarray], event_rows: int, edits: int
-    ) -> None:
-        fill(self._heap, contents)
-        self._stepper.restore(log, event_rows)
-        self._editor.edits = edits
 
     def _run(self, call: int, value: int = 0, stream: int = 0, pool: int = 0) -> int:
         """Make a call, after waiting for other Python threads and growing the tables."""
@@ -241,12 +247,6 @@ class Allocator:
 
 def _stream(stream: Any) -> int:
     return whole_number(stream, "stream", -(2**63), 2**63 - 1)
-
-
-def _unpickled(policy: PolicyLike, capacity: int | None, record: bool, state: Any) -> Allocator:
-    allocator = Allocator(policy, capacity, record=record)
-    allocator._restore(*state)
-    return allocator
 
 
 typeof_impl.register(Allocator)(lambda allocator, context: allocator_type())

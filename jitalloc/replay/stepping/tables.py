@@ -45,9 +45,9 @@ class Contents(NamedTuple):
 
 
 def contents_of(heap: Heap) -> Contents:
-    """It shares the heap's arrays."""
+    """A copy. Two fields that share an array share its copy."""
     fields = {name: getattr(heap, name) for name in Heap.fields if name not in _NOT_COPIED}
-    return Contents(engine_digest(), fields, heap.settings_record)
+    return Contents(engine_digest(), copy.deepcopy(fields), heap.settings_record.copy())
 
 
 def fill(heap: Heap, contents: Contents) -> None:
@@ -55,7 +55,7 @@ def fill(heap: Heap, contents: Contents) -> None:
     if (contents.engine, contents.settings.dtype) != (engine_digest(), heap.settings_record.dtype):
         raise StateError("the allocator was pickled by another version of jitalloc")
     own_tickets = heap.tickets
-    for name, value in copy.deepcopy(contents.fields).items():  # two names for one array stay so
+    for name, value in copy.deepcopy(contents.fields).items():  # a pickle may lend its buffers
         setattr(heap, name, value)
     heap.settings_record[:] = contents.settings
     heap.tickets = (heap.tickets + own_tickets) & step.TICKET_MASK  # later handles are its own

@@ -81,3 +81,15 @@ def test_a_pickle_from_another_version_is_refused(monkeypatch):
     monkeypatch.setattr(tables, "engine_digest", lambda: "later")
     with pytest.raises(ja.StateError, match="another version"):
         pickle.loads(saved)
+
+
+class Labelled(ja.Allocator):
+    def __init__(self, label):
+        super().__init__()
+        self.label = label
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_copy_keeps_a_subclass_and_its_attributes(way):
+    twin = WAYS[way](Labelled("tenant"))
+    assert (type(twin), twin.label) == (Labelled, "tenant")
