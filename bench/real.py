@@ -3,6 +3,8 @@
 import csv
 import io
 import os
+import platform
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -19,15 +21,28 @@ _PEERS = {
     "torch-caching": ("torch", "TORCH_DIR", "torch"),
 }
 NAMES = tuple(_PEERS)
+"""The allocators that come in wheels."""
 MISSING = "the real allocators are absent: run scripts/install-peers"
 
 
+GLIBC = ("glibc", "2.36")
+NO_GLIBC = f"this machine is not x86-64 with {' '.join(GLIBC)} and g++"
+
+
 def is_installed(name: str) -> bool:
+    if name == "glibc":  # the machine's own
+        is_modelled = platform.libc_ver() == GLIBC and platform.machine() == "x86_64"
+        return is_modelled and bool(shutil.which("g++"))
     return (WHEELS / _PEERS[name][2]).is_dir()
 
 
 def run(policy: ja.Policy, trace: Path, capacity: int | None, *options: str) -> str:
     """What the driver prints for a CSV trace. The first call builds it."""
+    if policy.name == "glibc":
+        command = [ROOT / "peers" / "glibc" / "run", WHEELS / "glibc-driver", trace, *options]
+        for name, value in policy.changed.items():
+            command += ["--set", f"{name}={value}"] if name != "cores" else []
+        return _output(policy, command, {})
     folder, variable, package = _PEERS[policy.name]
     command = [ROOT / "peers" / folder / "run", WHEELS / f"{folder}-driver", trace, *options]
     if policy.name == "torch-caching":
@@ -38,7 +53,11 @@ def run(policy: ja.Policy, trace: Path, capacity: int | None, *options: str) -> 
             command += ["--set", pair.replace(":", "=").lower()]
     if capacity is not None:
         command += ["--capacity", str(capacity)]
-    environment = os.environ | {variable: str(WHEELS / package)}
+    return _output(policy, command, {variable: str(WHEELS / package)})
+
+
+def _output(policy: ja.Policy, command: list[Path | str], variables: dict[str, str]) -> str:
+    environment = os.environ | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     if done.returncode:
         raise RuntimeError(f"the real {policy} failed: {done.stderr[-500:]}")

@@ -5,6 +5,7 @@ Run it from the project's root: python -m scripts.compare_with_real --runs 100
 
 import argparse
 import csv
+import os
 import random
 import sys
 import tempfile
@@ -81,9 +82,64 @@ def random_trace(rng: random.Random, events: int) -> ja.Trace:
     return ja.Trace(*zip(*rows, strict=True))
 
 
-def compare(name: str, seed: int, folder: Path, version: str | None) -> str | None:
+def random_tunables(rng: random.Random) -> dict[str, int]:
+    choices = {
+        "mmap_threshold": [0, 4096, 65536, 131072, MiB, 32 * MiB],
+        "trim_threshold": [0, 8192, MiB, 256 * MiB],
+        "top_pad": [0, 5000, MiB, 40 * MiB, 70 * MiB],
+        "mmap_max": [0, 3],
+        "arena_max": [1, 2, 3, 40],
+        "tcache_count": [0, 1, 30],
+        "tcache_max": [0, 100, 600],
+        "mxfast": [0, 24, 64, 160],
+    }
+    share = rng.choice([0, 0.15, 0.5])
+    chosen = {name: rng.choice(values) for name, values in choices.items() if rng.random() < share}
+    return chosen | {"cores": os.cpu_count() or 1}
+
+
+def random_calls(rng: random.Random, events: int) -> list[tuple[str, int, int, int, int]]:
+    """Rows of op, id, size, thread and alignment."""
+    top, target = rng.choice([8, 11, 14, 18, 22, 26.2]), rng.choice([5, 30, 300])
+    favourites = [int(2 ** rng.uniform(0, top)) for _ in range(rng.choice([3, 20]))]
+    edges = [24, 128, 1024, 65536, 131072, *[32 * MiB, 64 * MiB] * (top > 20)]
+    threads, releases, tied = rng.choice([1, 1, 2, 5, 20]), rng.choice([0, 0.005]), rng.random()
+    rows, live = [], {}
+    for event in range(events):
+        size = rng.choice(favourites) if rng.random() < tied else int(2 ** rng.uniform(0, top))
+        if rng.random() < 0.03:
+            size = max(rng.choice(edges) - rng.choice([0, 8, 23, 24, 25, 96, 2300, 4104, 4120]), 0)
+        thread, draw, id = rng.randrange(threads), rng.random(), rng.choice([*live] or [None])
+        if rng.random() < releases:
+            rows.append(("release", 0, 0, thread, 0))
+        elif rng.random() < len(live) / (2 * target):
+            rows.append(("free", id, 0, thread, 0))
+            del live[id]
+        elif draw < 0.2 and live and live[id] < 4 * MiB:  # the real one copies and clears memory
+            live[id] = max(rng.choice([size, live[id] + rng.randrange(-64, 200)]), 1)
+            rows.append(("realloc", id, live[id], thread, 0))
+        else:
+            op = "calloc" if draw < 0.3 and size < MiB else "alloc"
+            alignment = rng.choice([8, 32, 48, 64, 1024, 4096]) if draw > 0.9 else 0
+            rows.append((op, event, size, thread, alignment))
+            live[event] = size
+    return rows
+
+
+def compare_glibc(rng: random.Random, folder: Path) -> str | None:
+    policy, path = ja.policy("glibc", **random_tunables(rng)), folder / "trace.csv"
+    with path.open("w") as file:
+        header = ("op", "id", "size", "stream", "alignment")
+        csv.writer(file, lineterminator="\n").writerows([header, *random_calls(rng, 3000)])
+    difference = first_difference(real.rows(policy, path), policy, None)
+    return difference and f"{policy}: {difference}"
+
+
+def compare(name: str, seed: int, folder: Path, version: str | None = None) -> str | None:
     """What differs in one random run, if anything."""
     rng = random.Random(f"{name} {seed}")
+    if name == "glibc":
+        return compare_glibc(rng, folder)
     capacity = rng.choice([None, rng.randrange(32 * MiB, 1024 * MiB)])
     settings = random_settings(name, rng, capacity)
     if version:
@@ -106,13 +162,14 @@ def compare(name: str, seed: int, folder: Path, version: str | None) -> str | No
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=real.NAMES)
+    parser.add_argument("names", nargs="*", default=[*real.NAMES, "glibc"])
     parser.add_argument("--runs", type=int, default=100, help="for each allocator")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9))
     parser.add_argument("--version", help="of the PyTorch in $JITALLOC_PEERS, if not the newest")
     arguments = parser.parse_args()
-    if not all(map(real.is_installed, arguments.names)):
-        parser.error(real.MISSING)
+    for name in arguments.names:
+        if not real.is_installed(name):
+            parser.error(real.NO_GLIBC if name == "glibc" else real.MISSING)
     differences = 0
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.names:

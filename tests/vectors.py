@@ -5,6 +5,7 @@ import gzip
 import json
 
 import jitalloc as ja
+from jitalloc.engine.ops import OP_FREE, REALLOC
 
 
 def load(path):
@@ -17,9 +18,29 @@ def load(path):
 
 def first_difference(rows, policy, capacity):
     """The first row that the policy decides otherwise, in words; None if there is none."""
+    if "place" in rows[0]:
+        return _first_malloc_difference(rows, policy)
     numbers = {name: [int(row[name] or 0) for row in rows] for name in ("id", "size", "stream")}
     trace = ja.Trace([row["op"] for row in rows], **numbers)
     placements = ja.simulate(trace, policy, capacity, record=True).placements
+    return _compared(rows, placements)
+
+
+def malloc_trace(rows):
+    names = ("id", "size", "stream", "alignment")
+    numbers = {name: [int(row[name]) for row in rows] for name in names}
+    return ja.Stream([{"op": [row["op"] for row in rows], **numbers}]).load()
+
+
+def _first_malloc_difference(rows, policy):
+    """A realloc is one row of a vector, and two events."""
+    trace = malloc_trace(rows)
+    placements = ja.simulate(trace, policy, record=True).placements
+    shown = (trace.op != OP_FREE) | (trace["call"] != REALLOC)
+    return _compared(rows, {n: placements[n][shown] for n in ("offset", "block", "reserved")})
+
+
+def _compared(rows, placements):
     placements = {name: column.tolist() for name, column in placements.items()}
     for event, row in enumerate(rows):
         ours = {name: column[event] for name, column in placements.items()}

@@ -9,21 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.engine.ops import MALLOC, OP_ALLOC, OP_FREE, OP_RELEASE, REALLOC
 from jitalloc.files.source import Source
+from jitalloc.formats.malloc.threads import hand_on
+from jitalloc.traces.chunk import MAX_LANES
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import FAILURE, SYSTEM_CALL, UNKNOWN, Origin, Recording, Stack
+from jitalloc.traces.rows import NULL_FREES
 from jitalloc.traces.trace import STRAY_FREES, Trace, assemble
 from jitalloc.units import MAX_SIZE, format_size
 
-NULL_FREES = "dropped frees of a null pointer"
 FAILED_REQUESTS = "dropped requests that the recorded allocator refused"
 LOST_FREES = "added frees of blocks whose address was handed out again"
 BROKEN_LINES = "dropped lines that are cut short or garbled"
+THREADS_HANDED_ON = (
+    f"It has more than {MAX_LANES:,} threads, so each new thread takes the stream of one that "
+    "makes no more calls."
+)
 
 HEX = r"[0-9a-fA-F]{1,16}(?![0-9a-fA-F])"
 POINTER = rf"(0[xX]{HEX}|0\b|\(nil\))"
 COUNT = r"(\d{1,20})(?!\d)"
+
+_COLUMNS = ("op", "id", "size", "address", "stack", "stream", "call", "alignment")
 
 
 def pointer(text: str) -> int:
@@ -39,6 +47,8 @@ class Ledger:
         self.source, self._unit, self._addresses = source, unit, addresses
         self.line = 0
         """Where the reader is, for errors."""
+        self.thread = 0
+        """The stream of the next events."""
         self.repairs: Counter[str] = Counter()
         self.notes: list[str] = []
         self.live: dict[int, int] = {}
@@ -50,7 +60,7 @@ class Ledger:
         self._blocks = 0
 
     def __len__(self) -> int:
-        return len(self._rows) // 5
+        return len(self._rows) // len(_COLUMNS)
 
     def checked(self, size: int) -> int:
         if size > MAX_SIZE:
@@ -69,7 +79,7 @@ class Ledger:
             self.repairs[LOST_FREES] += 1
         if id is None:
             id, self._blocks = self._blocks, self._blocks + 1
-        self._rows.extend((OP_ALLOC, id, self.checked(size), address, stack))
+        self._rows.extend((OP_ALLOC, id, self.checked(size), address, stack, self.thread, 0, 0))
         self.requested += size
         if address != UNKNOWN:
             self.live[address] = id
@@ -80,24 +90,38 @@ class Ledger:
         if id is None:
             self.repairs[STRAY_FREES if address else NULL_FREES] += 1
         else:
-            self._rows.extend((OP_FREE, id, 0, UNKNOWN, 0))
+            self._rows.extend((OP_FREE, id, 0, UNKNOWN, 0, self.thread, 0, 0))
         return id
 
-    def realloc(self, old: int, new: int, size: int, stack: int = 0) -> None:
+    def mark(self, call: int, alignment: int = 0) -> None:
+        """Say which call made the last event."""
+        self._rows[-2], self._rows[-1] = call, alignment
+
+    def realloc(
+        self, old: int, new: int, size: int, stack: int = 0, call: int = MALLOC, alignment: int = 0
+    ) -> None:
         """A call that gave `new` for `old`. Either may be null; malloc is a realloc of null."""
         if new:
-            self.alloc(new, size, stack, self.free(old) if old else None)
+            id = self.free(old) if old else None
+            if id is not None:
+                call = REALLOC
+                self.mark(call)
+            self.alloc(new, size, stack, id)
+            self.mark(call, self.checked(alignment))
         elif old and not size:
             self.free(old)
         else:
             self.repairs[FAILED_REQUESTS] += 1
 
     def release(self) -> None:
-        self._rows.extend((OP_RELEASE, 0, 0, UNKNOWN, 0))
+        self._rows.extend((OP_RELEASE, 0, 0, UNKNOWN, 0, self.thread, 0, 0))
 
     def trace(self, format: str, device: str = "", recording: Recording | None = None) -> Trace:
-        rows = np.frombuffer(self._rows, np.int64).reshape(-1, 5).T
-        columns = dict(zip(("op", "id", "size", "address", "stack"), rows, strict=True))
+        rows = np.frombuffer(self._rows, np.int64).reshape(-1, len(_COLUMNS)).T
+        columns = dict(zip(_COLUMNS, rows, strict=True))
+        if columns["stream"].max(initial=0) >= MAX_LANES:
+            columns["stream"] = hand_on(columns["stream"])
+            self.notes.append(THREADS_HANDED_ON)
         if not self._addresses:
             del columns["address"]
         origin = Origin(self.source.name, format, device, tuple(self._stacks), recording)

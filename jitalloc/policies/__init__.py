@@ -5,6 +5,7 @@ BUILT_IN_NAMES = {
     "paddle-auto-growth": "paddle_auto_growth.PaddleAutoGrowth",
     "torch-caching": "torch_caching.TorchCaching",
     "bfc": "bfc.Bfc",
+    "glibc": "glibc.Glibc",
     "tlsf": "tlsf.Tlsf",
     "binary-buddy": "binary_buddy.BinaryBuddy",
 }

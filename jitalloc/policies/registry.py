@@ -11,6 +11,8 @@ from numba.extending import is_jitted
 from jitalloc.compiled.jit import recompiled
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies import BUILT_IN_NAMES
+from jitalloc.policies.glibc import Glibc
+from jitalloc.policies.glibc.tunables import ENVIRONMENT
 from jitalloc.policies.model import Layout, Model
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.torch_caching import TorchCaching
@@ -22,6 +24,8 @@ DEFAULT = "paddle-buddy"
 
 BUILT_IN = tuple(pkgutil.resolve_name(f"{__package__}.{path}") for path in BUILT_IN_NAMES.values())
 MODELS: dict[str, type[Model]] = {model.name: model for model in BUILT_IN}
+_RESERVED = ("paddle-buddy", "paddle-auto-growth", "torch-caching", "bfc", "tlsf", "binary-buddy")
+"""The first release's policies. A user's program may already use the name of any later one."""
 
 PolicyLike = Policy | str
 
@@ -29,9 +33,10 @@ PolicyLike = Policy | str
 def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Policy:
     """The allocator of that name, with these settings under upstream's own names.
 
-    `conf` gives settings as text, such as the value of `PYTORCH_CUDA_ALLOC_CONF`; they may also
-    follow the name, as in a printed policy. Any policy takes `align=N`, which wraps it in Paddle's
-    AlignedAllocator. Raises `ArgumentError` for an unknown name or a value out of range.
+    `conf` gives settings as text, such as the value of `PYTORCH_CUDA_ALLOC_CONF` or of
+    `GLIBC_TUNABLES`; they may also follow the name, as in a printed policy. Any policy takes
+    `align=N`, which wraps it in Paddle's AlignedAllocator. Raises `ArgumentError` for an unknown
+    name or a value out of range.
     """
     if not isinstance(name, PolicyLike):
         raise ArgumentError(f"a policy is a name or the result of jitalloc.policy, not {name!r}")
@@ -39,10 +44,13 @@ def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Po
     if isinstance(name, str):
         if "_ALLOC_CONF" in name:
             name = f"{TorchCaching.name} {name.removeprefix(TorchCaching.name)}"
-        name, _, text = name.strip().partition(" ")
-        if name not in MODELS:
-            raise unknown_name("policy", name, MODELS)
-        model, given = MODELS[name], MODELS[name].parse(text)
+        first, _, text = name.strip().partition(" ")
+        if first in MODELS:
+            model, given = MODELS[first], MODELS[first].parse(text)
+        elif ENVIRONMENT.search(name):
+            model, given = Glibc, Glibc.parse(name)
+        else:
+            raise unknown_name("policy", first, MODELS)
     else:
         model, given = type(name.model), name.given | name.ignored
     return Policy(model, given | model.parse(str(conf)) | settings)
@@ -74,13 +82,14 @@ def register_policy(
     back idle segments, and `start(heap, settings)` does nothing. `settings` and `state` give the
     first values of the fields of the kernels' `settings`; users can set only the former. The index
     has `pools` pools, or that many for each lane. Registering your own name again replaces it.
+    So does registering that of a built-in policy newer than the first release, such as `glibc`.
 
     `free` may take the lane of the free as a fourth argument. `resize(heap, settings, block, size,
     lane)` serves a realloc, or returns NONE to have a new block allocated and the old one freed.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise ArgumentError(f"a policy's name is letters, digits, '-', '_' and '.', not {name!r}")
-    if MODELS.get(name) in BUILT_IN:
+    if name in _RESERVED:
         raise ArgumentError(f"{name} is a built-in policy: choose another name")
     if clashes := set(settings or ()) & {"align", "conf", *(state or ())}:
         raise ArgumentError(f"a setting cannot be called {min(clashes)!r}: the name is taken")

@@ -5,12 +5,15 @@ import mmap
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jitalloc as ja
 from jitalloc.formats.ledger import BROKEN_LINES, FAILED_REQUESTS, LOST_FREES, NULL_FREES
 from jitalloc.formats.malloc.memray import PARTIAL_UNMAPS
+from jitalloc.formats.malloc.threads import hand_on
 from jitalloc.formats.malloc.valgrind import OTHER_PROCESSES
+from jitalloc.traces.columns import CALLS as CALL_NAMES
 from jitalloc.traces.trace import STRAY_FREES
 from tests.conftest import absent
 from tests.formats.common import DATA, changes, events, read, refusal
@@ -55,6 +58,31 @@ def test_valgrind_reads_every_kind_of_call():
     trace = ja.read_trace(DATA / "calls.valgrind.log")
     assert changes(trace) == [72704, *CALLS, -72704]  # the C++ library's own block
     assert trace.origin.repairs == {FAILED_REQUESTS: 4, NULL_FREES: 1}
+
+
+def marked(trace):
+    """The change in bytes, the call and the alignment of each event that is no plain one."""
+    rows = zip(changes(trace), trace["call"].tolist(), trace["alignment"].tolist(), strict=True)
+    return [(size, CALL_NAMES[call], align) for size, call, align in rows if call or align]
+
+
+def test_each_log_keeps_what_it_has_of_calls_and_alignments():
+    grown = [(-300_000_000, "realloc", 0), (400_000_000, "realloc", 0)]
+    last = [(-21, "realloc", 0), (40, "realloc", 0)]
+    aligned = [(128, "malloc", 64), (10, "malloc", 32), (128, "malloc", 64)]
+    valgrind = marked(ja.read_trace(DATA / "calls.valgrind.log"))
+    assert valgrind == [*grown, *aligned, (21, "calloc", 0), *last]
+    assert marked(ja.read_trace(DATA / "calls.mtrace")) == grown + last
+    assert marked(read("a 0 21\nr 0 40\nr 1 5\nr 0 0\n")) == last
+
+
+def test_a_call_that_valgrind_joins_to_malloc_usable_size_is_read():
+    trace = ja.read_trace(DATA.parent / "files" / "joined-calls.valgrind.log")
+    assert changes(trace) == [100, 5000, -5000, -100]
+
+
+def test_a_new_thread_takes_the_number_of_the_last_to_finish_but_never_the_firsts():
+    assert hand_on(np.array([9, 5, 6, 5, 6, 7, 8, 7])).tolist() == [0, 1, 2, 1, 2, 2, 1, 2]
 
 
 def test_mtrace_keeps_addresses_and_callers():
@@ -109,10 +137,13 @@ def test_a_log_that_cannot_be_right_is_refused_with_the_line(text, problem):
 def capture(path, options=""):
     """A Memray capture of a program that unmaps the middle of a mapping of 11 pages."""
     script = f"""
-import memray, mmap, sys
+import memray, mmap, sys, threading
 from memray._test import MmapAllocator
 def work():
     block = bytearray(1234567)
+    thread = threading.Thread(target=block.extend, args=[bytes(7654321)])
+    thread.start()
+    thread.join()
     split = MmapAllocator(11 * mmap.PAGESIZE)
     split.munmap(2 * mmap.PAGESIZE, 3 * mmap.PAGESIZE)
 with memray.Tracker(sys.argv[1], {options}):
@@ -131,6 +162,15 @@ def test_a_compressed_memray_capture_has_stacks_and_splits_mappings(tmp_path):
     at = changes(trace).index(-11 * mmap.PAGESIZE)
     assert changes(trace)[at + 1 : at + 3] == [3 * mmap.PAGESIZE, 6 * mmap.PAGESIZE]
     assert trace.origin.repairs[PARTIAL_UNMAPS] == 1
+
+
+def test_a_memray_capture_keeps_threads_and_calls(tmp_path):
+    trace = ja.read_trace(capture(tmp_path / "run.bin"))
+    large = [(size, call) for size, call, _ in marked(trace) if abs(size) > 10**6]
+    assert large == [(7654321 + 33, "calloc"), (-1234568, "realloc"), (8888889, "realloc")]
+    assert (11 * mmap.PAGESIZE, "mmap", 0) in marked(trace)
+    events = [changes(trace).index(size) for size in (1234568, -1234568, 8888889)]
+    assert trace.stream[events].tolist() == [0, 1, 1]
 
 
 def test_an_aggregated_memray_capture_is_refused(tmp_path):

@@ -12,7 +12,7 @@ from jitalloc.engine.segments import get_segment
 from jitalloc.memory import CPUAllocator
 from jitalloc.policies.registry import BUILT_IN
 
-POLICIES = [model.name for model in BUILT_IN]
+POLICIES = [model.name for model in BUILT_IN if not model.is_malloc]
 
 
 @njit

@@ -103,3 +103,9 @@ def test_a_policy_that_does_not_compile_says_why():
     in_a_notebook(example_policy().replace("settings.unit", "settings.unitt"))
     with pytest.raises(ja.ArgumentError, match=r"worst-fit does not compile: .*unitt"):
         ja.simulate(trace_of("a=1"), "worst-fit")
+
+
+def test_a_users_policy_replaces_a_built_in_one_that_is_newer_than_the_first_release():
+    ja.register_policy("glibc", njit(lambda heap, settings, size, lane: 0), settings={"unit": 8})
+    assert ja.policy("glibc unit:16").settings["unit"] == 16
+    assert ja.policy("MALLOC_ARENA_MAX=2").settings["arena_max"] == 2

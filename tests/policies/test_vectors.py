@@ -5,15 +5,19 @@ from tests.conftest import ROOT
 from tests.vectors import first_difference, load
 
 BUNDLED = sorted((ROOT / "tests" / "data" / "vectors").glob("*/*.json"))
-each_vector = pytest.mark.parametrize("path", BUNDLED, ids=lambda p: f"{p.parent.name}/{p.stem}")
+WITHOUT_REALLOC = [path for path in BUNDLED if path.parent.name != "glibc"]
 
 
-@each_vector
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}/{p.stem}")
+
+
+@each(BUNDLED)
 def test_a_replay_makes_every_decision_of_the_real_allocator(path):
     assert first_difference(*load(path)) is None
 
 
-@each_vector
+@each(WITHOUT_REALLOC)
 def test_step_by_step_makes_them_too_and_keeps_every_invariant(path):
     rows, policy, capacity = load(path)
     allocator, handles = ja.Allocator(policy, capacity), {}
@@ -34,7 +38,9 @@ def test_step_by_step_makes_them_too_and_keeps_every_invariant(path):
     assert allocator.stats().reserved == int(rows[-1]["reserved"])
 
 
-@pytest.mark.parametrize("name", ["paddle-buddy", "paddle-auto-growth", "bfc", "torch-caching"])
+@pytest.mark.parametrize(
+    "name", ["paddle-buddy", "paddle-auto-growth", "bfc", "torch-caching", "glibc"]
+)
 def test_every_row_of_the_full_vectors_matches(shared, name):
     paths = sorted((shared / "vectors" / name).glob("*.json"))
     assert paths

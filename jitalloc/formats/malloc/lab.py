@@ -5,11 +5,11 @@ from array import array
 
 import numpy as np
 
-from jitalloc.engine.ops import OP_ALLOC, OP_FREE
+from jitalloc.engine.ops import MALLOC, OP_ALLOC, OP_FREE, REALLOC
 from jitalloc.files.source import Source
-from jitalloc.formats.ledger import NULL_FREES
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Origin
+from jitalloc.traces.rows import NULL_FREES
 from jitalloc.traces.trace import Trace, assemble
 
 _OPERATION = re.compile(r"([ar])\s+(\d{1,18})\s+(-?\d{1,18})|f\s+(-1|\d{1,18})", re.I | re.A)
@@ -46,13 +46,14 @@ def read(source: Source, device: int | str | None = None) -> Trace:
             continue
         operations += 1
         op, id, size = (match[1] or "f").lower(), int(match[2] or match[4]), int(match[3] or 0)
+        call = REALLOC if op == "r" and size and id in live else MALLOC
         if op == "f" and id in null:
             null_frees += 1
         elif op == "f" or (op == "r" and id in live):
-            rows.extend((OP_FREE, id, 0, number))
+            rows.extend((OP_FREE, id, 0, call, number))
             live.discard(id)
         if op == "a" or (op == "r" and size):
-            rows.extend((OP_ALLOC, id, size, number))
+            rows.extend((OP_ALLOC, id, size, call, number))
             live.add(id)
             null.discard(id)
         elif op == "r":
@@ -67,6 +68,6 @@ def read(source: Source, device: int | str | None = None) -> Trace:
         repairs={NULL_FREES: null_frees} if null_frees else {},
         notes=(short,) if promised > operations else (),
     )
-    ops, ids, sizes, lines = np.frombuffer(rows, np.int64).reshape(-1, 4).T
+    ops, ids, sizes, calls, lines = np.frombuffer(rows, np.int64).reshape(-1, 5).T
     places = Places(source.name, lambda event: f"line {lines[event]}")
-    return assemble({"op": ops, "id": ids, "size": sizes}, origin, places)
+    return assemble({"op": ops, "id": ids, "size": sizes, "call": calls}, origin, places)

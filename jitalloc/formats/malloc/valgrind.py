@@ -3,6 +3,7 @@
 import math
 import re
 
+from jitalloc.engine.ops import CALLOC, MALLOC
 from jitalloc.files.source import Source
 from jitalloc.formats.ledger import (
     BROKEN_LINES,
@@ -11,11 +12,12 @@ from jitalloc.formats.ledger import (
     Ledger,
     pointer,
 )
+from jitalloc.formats.malloc import PAGE
 from jitalloc.traces.trace import Trace
 
 OTHER_PROCESSES = "dropped calls of processes other than the first"
 
-_PREFIX = r"--(?:[\d:.]{1,20} )?(\d{1,10})--[ \t]+"
+_PREFIX = r"--(?:[\d:.]{1,20} )?(\d{1,10})--[ \t]+(?:malloc_usable_size\(0[xX]0\)){0,1000}"
 _NAME = (
     r"(?:malloc|calloc|realloc(?:array)?|memalign|posix_memalign|aligned_alloc|p?valloc"
     r"|c?free\w{0,20}|_Z[nd][aw]?l?\w{1,60}|__builtin_\w{1,20})"
@@ -25,6 +27,7 @@ _CALL = re.compile(rf"({_NAME})\(([^()]{{0,80}})\)")
 _BROKEN = re.compile(rf"{_NAME}\(")
 _RESULT = re.compile(rf"\s*= (0[xX]{HEX}|0\b)")
 _ARGUMENT = re.compile(rf"(al |size )?(0[xX]{HEX}|-?\d{{1,20}})")
+_ALIGNMENT = re.compile(r"\bal (\d{1,20})")
 _MARK = re.compile(rf"{_PREFIX}{_NAME}\(|==\d{{1,10}}== Using Valgrind".encode())
 
 
@@ -41,6 +44,12 @@ def _arguments(text: str) -> list[int]:
     ]
 
 
+def _alignment(name: str, text: str) -> int:
+    if name in ("valloc", "pvalloc"):
+        return PAGE
+    return int(match[1]) if (match := _ALIGNMENT.search(text)) else 0
+
+
 class _Calls:
     """Valgrind prints a call, then any call or warning that it leads to, and then its result."""
 
@@ -49,15 +58,18 @@ class _Calls:
         self._resizing = False
         self._open: tuple[int, int] | None = None
         """The old address and the size of the request whose result is still to come."""
+        self._kind = MALLOC, 0
+        """Its call and its alignment."""
 
     def follow(self, line: str, at: int) -> None:
         nested = False
         while call := _CALL.match(line, at):
             self._begin(call[1], _arguments(call[2]), nested)
+            self._kind = CALLOC if call[1] == "calloc" else MALLOC, _alignment(call[1], call[2])
             at, nested = call.end(), True
         if (result := _RESULT.match(line, at)) and self._open:
             (old, size), self._open = self._open, None
-            self._ledger.realloc(old, pointer(result[1]), size)
+            self._ledger.realloc(old, pointer(result[1]), size, 0, *self._kind)
         elif _BROKEN.match(line, at):
             self._ledger.repairs[BROKEN_LINES] += 1
 

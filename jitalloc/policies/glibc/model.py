@@ -1,0 +1,72 @@
+"""The `Model` of glibc's malloc."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jitalloc.errors import ArgumentError
+from jitalloc.kit import Heap
+from jitalloc.policies.glibc import calls, tunables
+from jitalloc.policies.glibc.check import check
+from jitalloc.policies.glibc.layout import HEADER, LANE_WORDS, NO_ARENA, OVERLAP, chunk_size
+from jitalloc.policies.glibc.survey import NOT_MOVED
+from jitalloc.policies.model import Layout, Model
+from jitalloc.units import KiB, MiB
+
+_ARENAS_A_CORE, _ARENAS_UNCOUNTED = 8, 9
+"""glibc counts the cores only once it has nine arenas."""
+
+
+class Glibc(Model):
+    name = "glibc"
+    framework = "malloc"
+    is_malloc = serves_empty = True
+    settings = tunables.SETTINGS
+    prefix = tunables.PREFIX
+    unrecorded = ("cores",)
+    allocate = staticmethod(calls.allocate)
+    free = staticmethod(calls.free)
+    resize = staticmethod(calls.resize)
+    release = staticmethod(calls.release)
+
+    @classmethod
+    def parse(cls, text: str) -> dict[str, Any]:
+        return tunables.parse_line(text)
+
+    def layout(self) -> Layout:
+        return Layout(header=HEADER, overlap=OVERLAP, own_lists=True, lane_words=LANE_WORDS)
+
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        values = self.values
+        given = {name: values[name] for name in tunables.FIXED_IF_GIVEN if values[name] is not None}
+        most_arenas = max(_ARENAS_A_CORE * values["cores"], _ARENAS_UNCOUNTED)
+        return {
+            **(tunables.FIXED_IF_GIVEN | given),
+            "thresholds_move": not given,
+            "arena_max": values["arena_max"] or most_arenas,
+            "tcache_count": values["tcache_count"],
+            "cache_limit": chunk_size(values["tcache_max"]),
+            "fast_limit": (values["mxfast"] + OVERLAP) & -16,
+            "main_arena": NO_ARENA,
+            "next_shared": NO_ARENA,
+            "arenas": 0,
+            "mappings": 0,
+            "moved_by": NOT_MOVED,
+        }
+
+    def check(self, heap: Heap) -> None:
+        check(heap)
+
+    def candidates(self) -> dict[str, Iterable[Any]]:
+        return {
+            "arena_max": [1, 2, 4],
+            "mmap_threshold": [128 * KiB, MiB, 4 * MiB, 32 * MiB],
+            "trim_threshold": [128 * KiB, MiB, 8 * MiB],
+            "tcache_count": [0],
+            "mxfast": [0],
+        }
+
+    def line(self, given: Mapping[str, Any]) -> str:
+        return tunables.format_line(given)
+
+    def check_arena(self) -> None:
+        raise ArgumentError("glibc cannot manage an Arena, since its main heap has no bound")
