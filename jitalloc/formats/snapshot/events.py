@@ -104,7 +104,12 @@ class _Events:
         # Frees come first: an unrecorded one shares the entry of the allocation that reveals it.
         parts: list[dict[str, Any]] = [
             {"entry": lives.freed[freed], "op": OP_FREE, "id": freed, "stream": stream[freed]},
-            {"entry": release_entry, "op": OP_RELEASE, "pool": release_pool},
+            {
+                "entry": release_entry,
+                "op": OP_RELEASE,
+                "pool": release_pool,
+                "stack": self._stacks_of(release_entry),
+            },
             {
                 "entry": ooms,
                 "op": OP_ALLOC,

@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 
+from jitalloc.engine.ops import OP_RELEASE
 from jitalloc.errors import ArgumentError, TraceError
 from jitalloc.formats import read_trace
 from jitalloc.formats.snapshot import lifetimes
@@ -108,6 +109,13 @@ def test_an_allocation_is_in_the_pool_of_the_segment_that_held_it_at_the_time():
         snapshot([segment(0, 2 * MiB, [(0, 512, 8)], segment_pool_id=(3, 0))], entries)
     )
     assert trace["pool"][trace.op == ALLOC].tolist() == [0, 1]
+
+
+def test_a_release_has_the_stack_of_its_call():
+    entries = [entry("segment_free", 0, 2 * MiB, frames=frames("empty_cache", "evaluate"))]
+    trace = read_trace(snapshot([], entries))
+    (number,) = trace["stack"][trace.op == OP_RELEASE]
+    assert {frame.name for frame in trace.origin.stacks[number]} == {"empty_cache", "evaluate"}
 
 
 @pytest.mark.parametrize("entries", [[], frees(0, 8)[1:]])
