@@ -12,6 +12,7 @@ from jitalloc.answers.search.tune import tune
 from jitalloc.answers.search.tuning import Tuning
 from jitalloc.answers.simulate import simulate
 from jitalloc.answers.sweep.sweep import compare, sweep
+from jitalloc.answers.traffic import swap_traffic
 from jitalloc.errors import (
     ArgumentError,
     BoundsError,
@@ -28,6 +29,7 @@ from jitalloc.planning import Plan, plan
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import policy, register_policy
 from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
+from jitalloc.recording.dry.run import dry_run
 from jitalloc.recording.record import record_torch
 from jitalloc.replay.stepping.allocator import Allocator
 from jitalloc.replay.stepping.memory_block import MemoryBlock
@@ -61,6 +63,7 @@ __all__ = [
     "Tuning",
     "compare",
     "diff",
+    "dry_run",
     "explain",
     "kit",
     "memory",
@@ -76,6 +79,7 @@ __all__ = [
     "scale",
     "simulate",
     "stream_trace",
+    "swap_traffic",
     "sweep",
     "tune",
     "workloads",
