@@ -31,6 +31,7 @@ from jitalloc.policies.registry import policy, register_policy
 from jitalloc.pools import CachePool, Manager, MemoryPool, SwapDevice, TensorPool
 from jitalloc.recording.dry.run import dry_run
 from jitalloc.recording.record import record_torch
+from jitalloc.replay.observer import Observer
 from jitalloc.replay.stepping.allocator import Allocator
 from jitalloc.replay.stepping.memory_block import MemoryBlock
 from jitalloc.traces import workloads
@@ -49,6 +50,7 @@ __all__ = [
     "MemoryBlock",
     "MemoryPool",
     "MissingExtra",
+    "Observer",
     "OutOfMemory",
     "Plan",
     "Policy",

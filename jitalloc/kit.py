@@ -1,7 +1,7 @@
 """What a policy is made of: the engine's functions, for use inside `@njit` code.
 
 Blocks and segments are row numbers, and `heap.size[block]` and the like are columns. As in C,
-nothing checks that a row number is valid; `Allocator.check()` finds what a faulty policy broke.
+nothing checks that a row number is valid, except in `simulate(..., check=True)`.
 The built-in policies use nothing of the engine but these names.
 """
 
@@ -23,6 +23,7 @@ from jitalloc.engine.blocks import (
     take,
     touch,
 )
+from jitalloc.engine.by_address import first_fit, index_by_address
 from jitalloc.engine.calls import alignment_of, call_of
 from jitalloc.engine.heap import CACHED, FREE, HOLE, HUGE, NO_LIMIT, NONE, OVERHEAD, USED, Heap
 from jitalloc.engine.index import (
@@ -34,7 +35,7 @@ from jitalloc.engine.index import (
     next_fit,
     unindex,
 )
-from jitalloc.engine.ops import CALLOC, MALLOC, REALLOC
+from jitalloc.engine.ops import CALLOC, MALLOC, MMAP, REALLOC
 from jitalloc.engine.segments import (
     extend,
     get_block,
@@ -56,6 +57,7 @@ __all__ = [
     "HOLE",
     "HUGE",
     "MALLOC",
+    "MMAP",
     "NONE",
     "NO_LIMIT",
     "OVERHEAD",
@@ -68,6 +70,7 @@ __all__ = [
     "call_of",
     "coalesce",
     "extend",
+    "first_fit",
     "first_from",
     "get_block",
     "get_segment",
@@ -75,6 +78,7 @@ __all__ = [
     "highest_bit",
     "home",
     "index",
+    "index_by_address",
     "index_ranked",
     "is_free",
     "is_idle",

@@ -4,16 +4,19 @@ import functools
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from jitalloc.answers.explain.explain import Event, explain_outcome
 from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.memory_stats import memory_stats
 from jitalloc.answers.pictures import plots
-from jitalloc.replay.outcome import Outcome
+from jitalloc.replay.measures import Measured, Measures
+from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.question import Question
 from jitalloc.support.text import Answer, Section, Table
 from jitalloc.units import format_size
 
-_NOT_FIGURES = ("setup", "timeline", "placements", "_question")
+_NOT_FIGURES = ("setup", "timeline", "placements", "measured", "_question")
 _DERIVED = ("fits", "system_calls", "internal_fragmentation", "external_fragmentation")
 
 
@@ -35,7 +38,39 @@ class Result(Outcome, Answer):
             "policy": str(self.policy),
             "match": self.match and asdict(self.match) | {"share": self.match.share},
             "notes": list(self.notes),
+            **({"means": self.means} if self.measured.means else {}),
         }
+
+    @functools.cached_property
+    def means(self) -> dict[str, float]:
+        """The exact means over all events of the bytes `requested`, `allocated` and `reserved`.
+
+        Each event counts with the level after it. Without `measure="means"`, this replays again.
+        """
+        return self.measured.means or self._measure("means").means
+
+    @functools.cached_property
+    def free_blocks(self) -> dict[str, np.ndarray]:
+        """The free blocks' `count` and `largest` size, and the count of blocks `used`, over time.
+
+        They are taken after each `event` of at most 4,096 that are evenly spaced. Without
+        `measure="free_blocks"`, this replays again.
+        """
+        return self.measured.free_blocks or self._measure("free_blocks").free_blocks
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The last values of the `state` that a policy was registered with."""
+        return self.measured.state
+
+    @property
+    def observed(self) -> dict[str, Any]:
+        """The last values of the state of the observers that were given as `measure`."""
+        return self.measured.observed
+
+    def _measure(self, name: str) -> Measured:
+        self._question.repeatable(f"{name}, unless simulate is given measure={name!r},")
+        return replay(self.setup, measures=Measures(name)).measured
 
     def explain(self, event: Event = None) -> Explanation:
         """Account for every reserved byte of this run at its failure, its peak, or an event."""
@@ -90,6 +125,7 @@ class Result(Outcome, Answer):
             ),
             ("failures", failures),
         ]
+        rows += [(f"mean {name}", format_size(round(n))) for name, n in self.measured.means.items()]
         if self._question.is_foreign:
             rows.insert(0, ("assumed", assumption))
         if self.match and str(self.match) and self._question.evidence.has_history:

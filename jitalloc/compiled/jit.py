@@ -1,43 +1,62 @@
 """Compile options, entries and machine instructions. No other file repeats them."""
 
 import contextlib
+import ctypes
+import inspect
+import re
 import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic, register_jitable
+from numba.core.errors import NumbaError
+from numba.extending import intrinsic, is_jitted, register_jitable
 
+from jitalloc.compiled import plain
 from jitalloc.compiled.cache import VerifiedCache
 from jitalloc.compiled.fingerprint import Fingerprint, fingerprint
+from jitalloc.compiled.plain import plainly
+from jitalloc.errors import ArgumentError
 from jitalloc.support.forks import wait_before_fork
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without Numba's runtime a call counts no references, which makes small functions free.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 wait_before_fork(global_compiler_lock)
 
 
 def kernel(function: Function) -> Function:
     """Make a function callable from compiled code. It cannot create arrays."""
-    return register_jitable(**_OPTIONS, forceinline=False)(function)
+    return register_jitable(**OPTIONS, forceinline=False)(function)
 
 
 def inlined(function: Function) -> Function:
     """A kernel on the hot path, which is always compiled into its caller."""
-    return register_jitable(**_OPTIONS, forceinline=True)(function)
+    return register_jitable(**OPTIONS, forceinline=True)(function)
 
 
-def recompiled(dispatcher: Any) -> Any:
-    """A user's `@njit` function afresh, so that it brings no code compiled or cached earlier."""
-    options = {**dispatcher.targetoptions, "forceinline": True, "no_cfunc_wrapper": True}
+def njit_arguments(function: Any) -> int | None:
+    """How many arguments a user's `@njit` function takes; None for anything else."""
+    known = inspect.isfunction(function) if plain.DISABLED else is_jitted(function)
+    return len(inspect.signature(function).parameters) if known else None
+
+
+def recompiled(dispatcher: Any, **changes: Any) -> Any:
+    """A user's `@njit` function afresh, so that it brings no code compiled or cached earlier.
+
+    Any other function is returned as it is.
+    """
+    if not is_jitted(dispatcher):
+        return dispatcher
+    options = {**dispatcher.targetoptions, "forceinline": True, "no_cfunc_wrapper": True, **changes}
     return numba.jit(locals=dispatcher.locals, **options)(dispatcher.py_func)
 
 
@@ -86,6 +105,8 @@ class Entry:
         return self._dispatcher
 
     def _new_dispatcher(self) -> Any:
+        if plain.DISABLED:
+            return plain.wrapping(self._function)
         self._function.__qualname__ = f"{self._function.__name__}_{self.digest}"
         made = numba.njit(**self._options)(self._function)
         if self._fingerprint.on_disk:
@@ -100,27 +121,42 @@ class Entry:
 
     def direct(self, integers: int) -> Callable[..., int]:
         """The function of that many integers, minus the cost of working out argument types."""
-        return self._compiled(integers).entry_point
+        return self.dispatcher if plain.DISABLED else self._compiled(integers).entry_point
 
     def address(self) -> int:
         """Where the function of one integer lies, for `call_entry`."""
+        if plain.DISABLED:
+            plain.OWNERS[id(self.dispatcher)] = self.dispatcher
+            return id(self.dispatcher)
         compiled = self._compiled(1)
         return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 
 def entry(function: Callable[..., Any]) -> Entry:
     """A function that Python calls. It runs without the GIL, and cannot create arrays."""
-    return Entry(function, _OPTIONS | {"nogil": True})
+    return Entry(function, OPTIONS | {"nogil": True})
 
 
 def brief_entry(function: Callable[..., Any]) -> Entry:
     """An entry that keeps the GIL, since letting go of it would cost more than the call."""
-    return Entry(function, _OPTIONS)
+    return Entry(function, OPTIONS)
 
 
 def allocating_entry(function: Callable[..., Any]) -> Entry:
     """An entry that may create arrays, at the price of reference counts in its own body."""
-    return Entry(function, _OPTIONS | {"nogil": True, "_nrt": True})
+    return Entry(function, OPTIONS | {"nogil": True, "_nrt": True})
+
+
+def compile_for_user(function: Entry, name: str, record: str) -> Callable[[int], int]:
+    """`function.direct(1)`. If a user's code in it does not compile, `ArgumentError` says why."""
+    try:
+        return function.direct(1)
+    except KeyError as error:  # Numba's answer to a field that a record lacks
+        raise ArgumentError(f"{name} does not compile: {record} has no {error}") from error
+    except NumbaError as error:
+        lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
+        cause = " ".join([line for line in lines if line.strip()][:8])
+        raise ArgumentError(f"{name} does not compile: {cause}") from error
 
 
 class _CompileNotice(event.Listener):
@@ -143,6 +179,8 @@ _NOTICE = _CompileNotice()
 event.register("numba:compile", _NOTICE)
 
 _I64 = ir.IntType(64)
+C_FUNCTION = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+"""The type of function that `call_c` calls."""
 
 
 def _instruction(*arguments: Any, returns: Any = types.int64) -> Callable[[Any], Any]:
@@ -166,18 +204,21 @@ def _instruction(*arguments: Any, returns: Any = types.int64) -> Callable[[Any],
     return wrap
 
 
-@_instruction(types.int64)
-def lowest_bit(context: Any, builder: Any, word: Any) -> Any:
-    """The position of the lowest set bit of a word that is not 0."""
-    return builder.cttz(word, ir.Constant(ir.IntType(1), 1))
-
-
+@plainly(lambda word: np.int64((int(word) % 2**64).bit_length() - 1))
 @_instruction(types.int64)
 def highest_bit(context: Any, builder: Any, word: Any) -> Any:
     """The position of the highest set bit of a word that is not 0."""
     return builder.xor(builder.ctlz(word, ir.Constant(ir.IntType(1), 1)), _I64(63))
 
 
+@plainly(lambda word: highest_bit(word & -word))
+@_instruction(types.int64)
+def lowest_bit(context: Any, builder: Any, word: Any) -> Any:
+    """The position of the lowest set bit of a word that is not 0."""
+    return builder.cttz(word, ir.Constant(ir.IntType(1), 1))
+
+
+@plainly(bool)
 @_instruction(types.boolean, returns=types.boolean)
 def rarely(context: Any, builder: Any, condition: Any) -> Any:
     """The condition, with a hint to lay the code out for its being false."""
@@ -188,12 +229,14 @@ def rarely(context: Any, builder: Any, condition: Any) -> Any:
     return builder.call(expect, [condition, bit(0)])
 
 
+@plainly(lambda: None)
 @_instruction(returns=types.none)
 def out_of_line(context: Any, builder: Any) -> None:
     """Keep the calling kernel out of its callers, so that their hot paths stay small."""
     builder.function.attributes.add("noinline")
 
 
+@plainly(lambda address, *values: C_FUNCTION(int(address))(*values))
 @_instruction(types.int64, types.int64, types.int64, types.int64, returns=types.none)
 def call_c(context: Any, builder: Any, address: Any, *values: Any) -> None:
     """Call the C function of three integers at an address."""
@@ -201,6 +244,7 @@ def call_c(context: Any, builder: Any, address: Any, *values: Any) -> None:
     builder.call(builder.inttoptr(address, function.as_pointer()), values)
 
 
+@plainly(lambda address, value: plain.OWNERS[address](value))
 @_instruction(types.int64, types.int64)
 def call_entry(context: Any, builder: Any, address: Any, value: Any) -> Any:
     """Call the entry at `Entry.address()`, and pass on what it raises."""

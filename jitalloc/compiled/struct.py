@@ -6,6 +6,7 @@ references. Every value reads as int64, whatever its column's width.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,7 +27,9 @@ from numba.extending import (
     unbox,
 )
 
+from jitalloc.compiled import plain
 from jitalloc.compiled.fingerprint import engine_digest
+from jitalloc.compiled.plain import plainly
 
 _I64 = ir.IntType(64)
 
@@ -78,14 +81,19 @@ class Struct:
         self.arrays: dict[int, np.ndarray] = {}
         self.pointer: int = header.ctypes.data
         self._pointer = self.pointer  # what unboxing reads, here and in an `Allocator`
+        if plain.DISABLED:
+            plain.OWNERS[self.pointer] = self
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a {type(self).__name__} holds addresses, so it cannot be copied")
 
 
 class StructType(types.Type):
-    def __init__(self, struct: type[Struct], name: str = "") -> None:
-        self.struct = struct
+    def __init__(
+        self, struct: type[Struct], name: str = "", guard: Callable[..., None] | None = None
+    ) -> None:
+        """The kernel `guard(struct, word, row, writing)` is called before each use of a cell."""
+        self.struct, self.guard = struct, guard
         # Code that a user has cached against another layout must not be taken for this one's.
         super().__init__(f"{name or struct.__name__}_{engine_digest()}")
 
@@ -96,6 +104,15 @@ class ColumnType(types.Type):
         super().__init__(f"Column({tag}, {dtype})")
 
 
+class GuardedColumnType(types.Type):
+    """A column of a struct type that has a guard. Its value is the struct's pointer."""
+
+    def __init__(self, owner: StructType, field: str) -> None:
+        self.owner, self.field = owner, field
+        super().__init__(f"{owner}.{field}")
+
+
+@register_model(GuardedColumnType)
 @register_model(StructType)
 class StructModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
@@ -123,6 +140,8 @@ def _unbox(numba_type: StructType, struct: Any, c: Any) -> NativeValue:
 
 def _field_type(numba_type: StructType, name: str) -> Any:
     field = numba_type.struct.fields.get(name)
+    if isinstance(field, Column) and numba_type.guard:
+        return GuardedColumnType(numba_type, name)
     if isinstance(field, Column):
         return ColumnType(field.dtype, field.alias or name)
     return field and types.int64
@@ -136,7 +155,7 @@ class _Fields(AttributeTemplate):
         return _field_type(numba_type, name)
 
 
-def _tagged(builder: Any, access: Any, tag: str) -> Any:
+def tagged(builder: Any, access: Any, tag: str) -> Any:
     """Tell LLVM that this load or store overlaps none with another tag."""
     node = builder.module.add_metadata
     kind = node([tag, node(["jitalloc"]), _I64(0)])
@@ -150,11 +169,13 @@ def _word(builder: Any, numba_type: StructType, struct: Any, name: str) -> Any:
 
 @lower_getattr_generic(StructType)
 def _get_field(context: Any, builder: Any, numba_type: StructType, struct: Any, name: str) -> Any:
+    if isinstance(_field_type(numba_type, name), GuardedColumnType):
+        return struct
     word = _word(builder, numba_type, struct, name)
     typed = builder.bitcast(
         word, context.get_value_type(_field_type(numba_type, name)).as_pointer()
     )
-    return _tagged(builder, builder.load(typed), f"field {name}")
+    return tagged(builder, builder.load(typed), f"field {name}")
 
 
 @lower_setattr_generic(StructType)
@@ -162,13 +183,16 @@ def _set_field(context: Any, builder: Any, signature: Any, values: Any, name: st
     numba_type, value_type = signature.args
     value = context.cast(builder, values[1], value_type, types.int64)
     word = _word(builder, numba_type, values[0], name)
-    _tagged(builder, builder.store(value, word), f"field {name}")
+    tagged(builder, builder.store(value, word), f"field {name}")
+
+
+_COLUMNS = ColumnType | GuardedColumnType
 
 
 @infer_global(operator.getitem)
 class _GetCell(AbstractTemplate):
     def generic(self, arguments: Any, keywords: Any) -> Any:
-        if isinstance(arguments[0], ColumnType) and isinstance(arguments[1], types.Integer):
+        if isinstance(arguments[0], _COLUMNS) and isinstance(arguments[1], types.Integer):
             return types.int64(arguments[0], types.int64)
         return None
 
@@ -177,7 +201,7 @@ class _GetCell(AbstractTemplate):
 class _SetCell(AbstractTemplate):
     def generic(self, arguments: Any, keywords: Any) -> Any:
         whole = all(isinstance(value, types.Integer | types.Boolean) for value in arguments[1:])
-        if isinstance(arguments[0], ColumnType) and whole:
+        if isinstance(arguments[0], _COLUMNS) and whole:
             return types.none(arguments[0], types.int64, types.int64)
         return None
 
@@ -185,23 +209,48 @@ class _SetCell(AbstractTemplate):
 @lower_builtin(operator.getitem, ColumnType, types.int64)
 def _get_cell(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     cell = builder.gep(values[0], [values[1]])
-    return builder.zext(_tagged(builder, builder.load(cell), signature.args[0].tag), _I64)
+    return builder.zext(tagged(builder, builder.load(cell), signature.args[0].tag), _I64)
 
 
 @lower_builtin(operator.setitem, ColumnType, types.int64, types.int64)
 def _set_cell(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     column, cell = signature.args[0], builder.gep(values[0], [values[1]])
     value = builder.trunc(values[2], ir.IntType(column.bits))
-    _tagged(builder, builder.store(value, cell), column.tag)
+    tagged(builder, builder.store(value, cell), column.tag)
     return context.get_dummy_value()
 
 
+def unguarded(context: Any, builder: Any, column: Any, value: Any) -> tuple[ColumnType, Any]:
+    """The type of a column of either kind as a plain one, and the pointer to its cells."""
+    if isinstance(column, ColumnType):
+        return column, value
+    bare = column.owner.struct.numba_type
+    return _field_type(bare, column.field), _get_field(context, builder, bare, value, column.field)
+
+
+@lower_builtin(operator.getitem, GuardedColumnType, types.int64)
+@lower_builtin(operator.setitem, GuardedColumnType, types.int64, types.int64)
+def _use_guarded_cell(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    column, writing = signature.args[0], len(values) == 3
+    bare = column.owner.struct.numba_type
+    guard = context.typing_context.resolve_value_type(column.owner.guard)
+    kinds = bare, types.int64, types.int64, types.boolean
+    call = context.get_function(guard, guard.get_call_type(context.typing_context, kinds, {}))
+    word = _I64(bare.struct.fields[column.field].word)
+    call(builder, [values[0], word, values[1], cgutils.bool_t(writing)])
+    column, cells = unguarded(context, builder, column, values[0])
+    signature = signature.replace(args=(column, *signature.args[1:]))
+    return (_set_cell if writing else _get_cell)(context, builder, signature, [cells, *values[1:]])
+
+
+@plainly(lambda column, row: None)
 @intrinsic
-def prefetch(context: Any, column: ColumnType, row: Any) -> Any:
+def prefetch(context: Any, column: Any, row: Any) -> Any:
     """Start to bring a cell into the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        cell = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+        _, cells = unguarded(context, builder, column, values[0])
+        cell = builder.bitcast(builder.gep(cells, [values[1]]), cgutils.voidptr_t)
         hints = [cgutils.int32_t(hint) for hint in (0, 3, 1)]  # to read, into every level, data
         kind = ir.FunctionType(ir.VoidType(), [cell.type, *(hint.type for hint in hints)])
         call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -211,6 +260,7 @@ def prefetch(context: Any, column: ColumnType, row: Any) -> Any:
     return types.none(column, types.int64), generate
 
 
+@plainly(plain.view_at)
 @intrinsic
 def pointer_as(context: Any, address: Any, target: Any) -> Any:
     """The struct or record at an address, given its Numba type."""
@@ -222,6 +272,7 @@ def pointer_as(context: Any, address: Any, target: Any) -> Any:
     return kind(types.int64, target), generate
 
 
+@plainly(lambda struct: struct.pointer)
 @intrinsic
 def address_of(context: Any, struct: StructType) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -11,7 +11,7 @@ from jitalloc.engine.ops import REALLOC
 
 @inlined
 def call_of(heap: Heap) -> int:
-    """`MALLOC`, `CALLOC` or `REALLOC`, for the allocation being served."""
+    """`MALLOC`, `CALLOC`, `REALLOC` or `MMAP`, for the allocation being served."""
     return heap.event_call[heap.event & heap.call_mask]
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from jitalloc.compiled.struct import Column
+from jitalloc.engine.by_address import last_byte
 from jitalloc.engine.heap import (
     BIN_BITS,
     CACHED,
@@ -14,6 +15,7 @@ from jitalloc.engine.heap import (
     HUGE,
     INVALID,
     LANDMARK,
+    NODE_CELLS,
     NONE,
     STATE_NAMES,
     USED,
@@ -51,6 +53,8 @@ def _check_links(heap: Heap, t: SimpleNamespace) -> None:
             _require(False, "block", row, f"has a {name} outside the table")
     for row, first in enumerate(t.segment_first):
         _require(first < heap.blocks, "segment", row, "has a first block outside the table")
+        pool = t.segment_pool[row]
+        _require(pool < len(heap.tree), "segment", row, f"is in pool {pool}, which does not exist")
 
 
 def _check_segments(heap: Heap, t: SimpleNamespace) -> set[int]:
@@ -118,6 +122,8 @@ def _check_index(heap: Heap, t: SimpleNamespace) -> None:
         in_tree = _in_order(t, int(heap.root[bin]))
         for listed, found in itertools.zip_longest(marked_rows, in_tree):
             _require(listed == found, "block", listed or found, "is a misplaced landmark")
+    for pool in np.flatnonzero(heap.tree).tolist():
+        _check_tree(heap, t, pool, indexed)
     for block in range(1, heap.blocks):
         if t.state[block] in (FREE, HOLE):
             filed = block in indexed or (heap.own_lists and not t.bin[block])
@@ -138,12 +144,43 @@ def _check_list(heap: Heap, t: SimpleNamespace, bin: int, indexed: set[int]) -> 
         _require(ordered or before == NONE, "block", block, f"is out of order after row {before}")
         fits = heap.ranked[pool] or bin % (1 << BIN_BITS) == _size_class(t.size[block])
         _require(fits and t.bin[block] & ~LANDMARK == bin, "block", block, "is in the wrong bin")
-        own = t.state[block] == HOLE or t.segment_pool[t.segment[block]] == pool
-        _require(own, "block", block, "is in another pool than its segment")
+        _require_pool(t, block, pool)
         indexed.add(block)
         blocks.append(block)
         before, block = block, t.next[block]
     return blocks
+
+
+def _check_tree(heap: Heap, t: SimpleNamespace, pool: int, indexed: set[int]) -> None:
+    """A pool's B-tree has its blocks in address order, under true sizes and dividing addresses."""
+
+    def leaves(node: int, level: int) -> list[int]:
+        _require(0 < node < heap.cells, "node", node, "is outside the table")
+        blocks: list[int] = []
+        for cell in node + np.flatnonzero(heap.cell_size[node : node + NODE_CELLS]):
+            address, row = heap.cell_address[cell], int(heap.cell_row[cell])
+            below = leaves(row, level - 1) if level else [row]
+            _require(below and max(below) < heap.blocks, "node", node, "has a cell with no block")
+            largest = max(t.size[block] for block in below)
+            _require(heap.cell_size[cell] == largest, "block", below[0], "is filed as another size")
+            divides = not blocks or last_byte(heap, blocks[-1]) < address <= last_byte(
+                heap, below[0]
+            )
+            exact = level or address == last_byte(heap, row)
+            _require(divides and exact, "block", below[0], "is out of order, or is indexed twice")
+            blocks += below
+        return blocks
+
+    for block in leaves(int(heap.tree[pool]), int(heap.tree_height[pool])):
+        filed = t.bin[block] == LANDMARK | pool << BIN_BITS and block not in indexed
+        _require(filed, "block", block, "is in the wrong bin")
+        _require_pool(t, block, pool)
+        indexed.add(block)
+
+
+def _require_pool(t: SimpleNamespace, block: int, pool: int) -> None:
+    own = t.state[block] == HOLE or t.segment_pool[t.segment[block]] == pool
+    _require(own, "block", block, "is in another pool than its segment")
 
 
 def _size_class(size: int) -> int:

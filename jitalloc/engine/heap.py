@@ -10,7 +10,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy import int64, uint8, uint32
 
+from jitalloc.compiled.jit import inlined
 from jitalloc.compiled.struct import Column, Counter, Struct
+from jitalloc.compiled.vectors import RUN
 from jitalloc.errors import StateError
 from jitalloc.units import MiB
 
@@ -29,7 +31,14 @@ BIN_BITS = 12
 """Each pool has 2**BIN_BITS bins of free blocks: 64 for each power of two."""
 
 LANDMARK = 1 << 31
-"""Set in the `bin` column for a block that is in its bin's tree too."""
+"""Set in the `bin` column for a block that is in its bin's tree too, or in a pool's B-tree."""
+
+NODE_CELLS = RUN
+"""The cells in a node of a B-tree."""
+_MAX_HEIGHT = 32
+
+LAST = (1 << 63) - 1
+"""Sorts after every size, rank and address."""
 
 NO_LIMIT = 1 << 60
 SEGMENT_ALIGNMENT = 2 * MiB
@@ -84,6 +93,14 @@ class Heap(Struct):
     word_bits = Column("pool", int64)
     ranked = Column("pool", uint8)
 
+    # The B-trees of the pools that are kept in address order.
+    tree = Column("pool", uint32)  # the root node. A node goes by the number of its first cell.
+    tree_height = Column("pool", uint8)  # 0 if the root is a leaf
+    cell_address = Column("cell", int64)
+    cell_size = Column("cell", int64)
+    cell_row = Column("cell", uint32)  # a block or a child; also links the recycled nodes
+    path = Column("level", int64)  # the cells that the latest search went through
+
     # One row for each pair of stream and private pool, and one for each slot of a trace.
     lane_stream = Column("lane", int64)
     lane_pool = Column("lane", int64)
@@ -103,6 +120,12 @@ class Heap(Struct):
 
     failures = Column("result", int64)
     timeline = Column("result", int64)  # requested, allocated and reserved, for each point
+    observers = Column("observer", int64)  # for each, the address of its entry and of its state
+
+    # Used only by a guarded replay.
+    lengths = Column("guard", int64)  # of each column
+    written = Column("guard", int64)  # the blocks that the present event has written
+    owned = Column("guard", int64)  # for each block, its size when it was handed out, or 0
 
     blocks = Counter()  # rows ever used, row 0 included
     block_limit = Counter()  # past this, pause
@@ -112,6 +135,9 @@ class Heap(Struct):
     segment_rows = Counter()
     spare_segment_count = Counter()
     touched_count = Counter()
+    cells = Counter()
+    cell_rows = Counter()
+    spare_node = Counter()
     lanes = Counter()
     lane_rows = Counter()
     slots = Counter()
@@ -148,6 +174,14 @@ class Heap(Struct):
     started = Counter()
     recording = Counter()
     pause_on_failure = Counter()
+    observer_count = Counter()
+    observer_state = Counter()  # the address of the running observer's state, or 0
+    freed = Counter()  # for observers: by how much the event lowered `requested`
+
+    written_count = Counter()
+    suspect = Counter()  # whether the latest event may have broken an invariant
+    bad_column = Counter()
+    bad_row = Counter()
 
     requested = Counter()
     allocated = Counter()
@@ -184,21 +218,26 @@ class Heap(Struct):
                 setattr(self, name, np.zeros(1, field.dtype))
         self.failures = np.empty(MAX_FAILURES, int64)
         self.timeline = np.zeros(3 * TIMELINE_POINTS, int64)
+        self.path = np.zeros(_MAX_HEIGHT, int64)
         self.state[NONE] = INVALID
         self.capacity = NO_LIMIT if capacity is None else capacity
         self.least_refused = NO_LIMIT
         self.next_address = SEGMENT_ALIGNMENT
         self.blocks = self.segments = self.lanes = self.slots = 1
+        self.cells = NODE_CELLS
         self.stride = self.point_end = 1
         self.make_room()
 
-    def make_room(self, blocks: int = 0, segments: int = 0, slots: int = 0, lanes: int = 0) -> None:
+    def make_room(
+        self, blocks: int = 0, segments: int = 0, slots: int = 0, lanes: int = 0, nodes: int = 0
+    ) -> None:
         """Grow the tables so that they take this many more rows, and one more event."""
         self.paused = True  # until the tables are whole, whatever interrupts this
         share = 1 + self._burst
         self.block_rows = self._grow("block", (self.blocks + blocks + 1) * share + SPARE_ROWS)
         self.block_limit = (self.block_rows - SPARE_ROWS) // share
         self.segment_rows = self._grow("segment", self.segments + segments + 1 + SPARE_ROWS)
+        self.cell_rows = self._grow("cell", self.cells + (nodes + 1 + SPARE_ROWS) * NODE_CELLS)
         self.slot_rows = self._grow("slot", self.slots + slots)
         self.lane_rows = self._grow("lane", self.lanes + lanes)
         self._grow("lane word", self.lane_words * self.lane_rows)
@@ -237,6 +276,7 @@ class Heap(Struct):
             raise StateError("the simulated address space is full of reservations")
         shift = np.zeros(self.segment_rows, int64)
         shift[live] = SEGMENT_ALIGNMENT + np.cumsum(spans) - spans - self.segment_address[live]
+        self._renumber_cells(self.segment_address[live], spans)
         self.segment_address[:] += shift
         if not self.system:
             self.segment_base[:] += shift
@@ -244,6 +284,14 @@ class Heap(Struct):
         holes = self.state == HOLE
         self.rank[holes] = self.address[holes]
         self.next_address = SEGMENT_ALIGNMENT + int(spans.sum())
+
+    def _renumber_cells(self, starts: np.ndarray, spans: np.ndarray) -> None:
+        """Move the B-trees' addresses alike. One that divides two nodes may lie in a closed gap."""
+        used = np.flatnonzero(self.cell_size)
+        old, starts, spans = self.cell_address[used], np.append(0, starts), np.append(0, spans)
+        at = np.searchsorted(starts, old, "right") - 1
+        moved = SEGMENT_ALIGNMENT + np.cumsum(spans) - spans
+        self.cell_address[used] = moved[at] + np.minimum(old - starts[at], spans[at])
 
     def live_rows(self) -> np.ndarray:
         """The rows of all blocks and holes, by segment number and then address."""
@@ -269,13 +317,21 @@ class Heap(Struct):
         return requested, allocated, max(reserved, self.reserved)
 
 
+@inlined
+def pause(heap: Heap) -> None:
+    """Return to Python after the present event."""
+    heap.paused = True
+    heap.stop = 0
+
+
 def _zeros(rows: int, dtypes: list[np.dtype]) -> list[np.ndarray]:
     """Columns cut from one array, which NumPy backs with huge pages sooner than it would each.
 
-    They start at different places in a page, or one row's cells would share a cache set.
+    They start on cache lines, at different places in a page, or one row's cells would share a set.
     """
     spans = [-(-rows * dtype.itemsize // _PAGE) * _PAGE + 3 * _LINE for dtype in dtypes]
-    buffer, starts = np.zeros(sum(spans), uint8), itertools.accumulate(spans, initial=0)
+    buffer = np.zeros(sum(spans), uint8)
+    starts = itertools.accumulate(spans, initial=-buffer.ctypes.data % _LINE)
     return [np.ndarray(rows, dtype, buffer, at) for dtype, at in zip(dtypes, starts, strict=False)]
 
 

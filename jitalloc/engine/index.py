@@ -8,11 +8,10 @@ near the front of a list, in O(1); a walk that goes on for long turns to `landma
 from typing import Any
 
 from jitalloc.compiled.jit import highest_bit, inlined, kernel, lowest_bit, rarely
-from jitalloc.engine import landmarks
-from jitalloc.engine.heap import BIN_BITS, LANDMARK, NONE, Heap
+from jitalloc.engine import by_address, landmarks
+from jitalloc.engine.heap import BIN_BITS, LANDMARK, LAST, NONE, Heap
 
 _SHORT_WALK = 16
-_LAST = (1 << 63) - 1
 
 
 @inlined
@@ -58,7 +57,8 @@ def index(heap: Heap, pool: int, block: int) -> None:
 def index_ranked(heap: Heap, pool: int, block: int, size: int, rank: int) -> None:
     """File a block as if it had `size` bytes, and by `rank` among those filed alike.
 
-    A pool is filled either this way or by `index`. Search it with `first_from`.
+    A pool is filled in only one way: by this, `index` or `index_by_address`. Search this
+    kind with `first_from`.
     """
     heap.ranked[pool] = True
     heap.rank[block] = rank
@@ -71,6 +71,9 @@ def unindex(heap: Heap, block: int) -> None:
     bin, previous, following = heap.bin[block], heap.previous[block], heap.next[block]
     if rarely(bin & LANDMARK != 0):
         bin ^= LANDMARK
+        if by_address.is_by_address(bin):
+            by_address.remove(heap, bin >> BIN_BITS, block)
+            return
         landmarks.unmark(heap, bin, block)
     heap.bin[block] = 0
     if previous | following != NONE:
@@ -106,15 +109,25 @@ def best_fit(heap: Heap, pool: int, size: int) -> int:
             return block
         steps -= 1
         if rarely(steps == 0):
-            block = landmarks.seek(heap, bin, heap.size, size - 1, _LAST)
+            block = landmarks.seek(heap, bin, heap.size, size - 1, LAST)
         block = heap.next[block]
     return _first_above(heap, bin)
 
 
 @kernel
 def first_from(heap: Heap, pool: int, size: int) -> int:
-    """A ranked pool's first block among those filed as `size` or more, or NONE."""
-    return _first_above(heap, bin_of(pool, size) - 1)
+    """A ranked pool's first block, by bin and then rank, of those filed as `size` or more; or NONE.
+
+    Takes O(1) if `size` is the least of its bin, as any of seven significant bits is. Otherwise it
+    walks that bin, past the blocks that are smaller than `size`.
+    """
+    bin = bin_of(pool, size)
+    if rarely(highest_bit(size) - lowest_bit(size) > 6):
+        block = heap.first[bin]
+        while block != NONE and heap.size[block] < size:
+            block = heap.next[block]
+        return block or _first_above(heap, bin)
+    return _first_above(heap, bin - 1)
 
 
 @kernel
@@ -129,4 +142,4 @@ def largest(heap: Heap, pool: int) -> int:
     if heap.word_bits[pool] == 0:
         return NONE
     at = (pool << (BIN_BITS - 6)) + highest_bit(heap.word_bits[pool])
-    return landmarks.seek(heap, (at << 6) + highest_bit(heap.bin_bits[at]), heap.size, _LAST, _LAST)
+    return landmarks.seek(heap, (at << 6) + highest_bit(heap.bin_bits[at]), heap.size, LAST, LAST)

@@ -9,10 +9,13 @@ import numpy as np
 
 from jitalloc.compiled.jit import Entry, entry, inlined, kernel, out_of_line, rarely
 from jitalloc.compiled.struct import pointer_as, prefetch
-from jitalloc.engine.blocks import data_offset, pause
+from jitalloc.engine.blocks import data_offset
 from jitalloc.engine.calls import is_realloc, set_aside, take_back
-from jitalloc.engine.heap import HEAP, MAX_FAILURES, NONE, TIMELINE_POINTS, Heap
+from jitalloc.engine.guard import GUARDED
+from jitalloc.engine.heap import HEAP, MAX_FAILURES, NONE, TIMELINE_POINTS, Heap, pause
+from jitalloc.engine.observers import notify
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.errors import StateError
 
 RECORD = ("segment", "offset", "block", "reserved", "address", "requested", "allocated")
 """What `heap.record` gets for each event. The first three and `address` describe an allocation."""
@@ -24,13 +27,14 @@ _CACHED_BLOCKS = 1 << 14
 _WIDTH = len(RECORD)
 
 # `loop_for` replaces these with a policy's own.
+_HEAP: Any = None
 _SETTINGS: Any = None
 _start: Any = None
 _allocate: Any = None
 _free: Any = None
 _release: Any = None
 _resize: Any = None
-_RESIZES = _SERVES_EMPTY = False  # Numba drops the branches that these rule out
+_RESIZES = _SERVES_EMPTY = _VETS = False  # Numba drops the branches that these rule out
 
 
 def loop_for(
@@ -41,9 +45,17 @@ def loop_for(
     release: Callable[..., Any],
     resize: Callable[..., Any] | None = None,
     serves_empty: bool = False,
+    trusted: bool = True,
+    guarded: bool = False,
 ) -> Entry:
-    """The loop with a policy's functions compiled in. It takes `heap.pointer`."""
+    """The loop with a policy's functions compiled in. It takes `heap.pointer`.
+
+    It verifies the size of each block from a policy that is not `trusted`. A `guarded` loop needs a
+    `Guard` around it.
+    """
     return _replay.specialised(
+        _HEAP=GUARDED if guarded else HEAP,
+        _VETS=guarded or not trusted,
         _SETTINGS=numba.from_dtype(settings),
         _start=start,
         _allocate=allocate,
@@ -70,23 +82,23 @@ def _with_lane(free: Callable[..., Any]) -> Callable[..., Any]:
 @entry
 def _replay(pointer: int) -> int:
     """Run the chunk from `heap.event` to `heap.end`, or until something pauses it."""
-    heap = pointer_as(pointer, HEAP)
+    heap = pointer_as(pointer, _HEAP)
     settings = pointer_as(heap.settings, _SETTINGS)
     if rarely(not heap.started):
         heap.started = True
         _start(heap, settings)
     event = heap.event
     while event < heap.end:
-        # The inner loop ends with each point of the timeline, and each event if recording.
-        heap.stop = (
-            event + 1 if heap.recording else min(heap.end, heap.point_end - heap.first_event)
-        )
+        # The inner loop ends with each point of the timeline, and each event that is watched.
+        watched = heap.recording | heap.observer_count
+        heap.stop = event + 1 if watched else min(heap.end, heap.point_end - heap.first_event)
         heap.prefetch_until = heap.end - 3 * _AHEAD if heap.blocks > _CACHED_BLOCKS else 0
         requested = high_requested = heap.requested
         allocated = high_allocated = heap.allocated
         while event < heap.stop:
             if rarely(event < heap.prefetch_until):
                 _look_ahead(heap, event)
+            heap.event = event
             op, slot = heap.event_op[event], heap.event_slot[event]
             if _RESIZES and rarely(heap.resizing != NONE):  # noqa: SIM102
                 if op != OP_ALLOC or not is_realloc(heap, event):  # its allocation was cut out
@@ -106,7 +118,6 @@ def _replay(pointer: int) -> int:
                 _release(heap, settings, heap.event_lane[event & heap.lane_mask])
             else:
                 size = heap.event_size[event]
-                heap.event = event
                 if rarely(op != OP_ALLOC or (size == 0 and not _SERVES_EMPTY)):
                     block = heap.block_of[slot]
                 else:
@@ -119,6 +130,8 @@ def _replay(pointer: int) -> int:
                         block = np.int64(_allocate(heap, settings, need, lane))
                         if _RESIZES and rarely(old != NONE):
                             _free(heap, settings, old, lane)
+                    if _VETS:
+                        _vet(heap, block, need)
                 if not rarely(block == NONE):
                     heap.block_of[slot] = block
                     heap.request[block] = size
@@ -129,10 +142,13 @@ def _replay(pointer: int) -> int:
                 elif size or _SERVES_EMPTY:
                     _fail(heap)
             event += 1
+        freed = heap.requested - requested
         heap.event, heap.requested, heap.allocated = event, requested, allocated
         _plot(heap, high_requested, high_allocated)
         if heap.recording:
             _record(heap, event - 1)
+        if heap.observer_count:
+            notify(heap, freed)
         if heap.paused:
             break
     return event
@@ -163,6 +179,14 @@ def _look_ahead(heap: Heap, event: int) -> None:
         prefetch(heap.segment_touched, heap.segment[block])
 
 
+@inlined
+def _vet(heap: Heap, block: int, size: int) -> None:
+    if rarely(not 0 <= block < heap.blocks):
+        raise StateError("the policy returned a number that is not a block's row")
+    if rarely(block != NONE and heap.size[block] + heap.overlap < size + heap.header):
+        raise StateError("the policy returned a block that is smaller than the request and header")
+
+
 @kernel
 def _fail(heap: Heap) -> None:
     if heap.failure_count < MAX_FAILURES:
@@ -172,16 +196,21 @@ def _fail(heap: Heap) -> None:
         pause(heap)
 
 
-@kernel
+@inlined
 def _plot(heap: Heap, high_requested: int, high_allocated: int) -> None:
     """Raise the present point of the timeline, and move to the next if its events are done."""
-    out_of_line()
     line, at = heap.timeline, 3 * heap.point
     line[at] = max(line[at], high_requested)
     line[at + 1] = max(line[at + 1], high_allocated)
     line[at + 2] = max(line[at + 2], heap.high_reserved)
-    if heap.first_event + heap.event < heap.point_end:
-        return
+    if rarely(heap.first_event + heap.event >= heap.point_end):
+        _next_point(heap)
+
+
+@kernel
+def _next_point(heap: Heap) -> None:
+    out_of_line()
+    line = heap.timeline
     heap.point += 1
     heap.high_reserved = heap.reserved
     if heap.point == TIMELINE_POINTS:

@@ -9,7 +9,6 @@ from jitalloc.engine.blocks import (
     init_block,
     is_free,
     is_whole,
-    pause,
     recycle,
     round_up,
     shelve,
@@ -22,6 +21,7 @@ from jitalloc.engine.heap import (
     SEGMENT_ALIGNMENT,
     SPARE_ROWS,
     Heap,
+    pause,
 )
 from jitalloc.engine.index import unindex
 from jitalloc.errors import ArgumentError, StateError

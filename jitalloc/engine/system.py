@@ -3,10 +3,9 @@
 import ctypes
 import weakref
 
+from jitalloc.compiled.jit import C_FUNCTION
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.segments import GET, GIVE_BACK, MAP, RESERVE
-
-_CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
 
 class System:
@@ -51,7 +50,7 @@ class System:
             except BaseException as error:  # it cannot pass through compiled code
                 self._pending = self._pending or error
 
-        heap.system_callback = callback = _CALLBACK(answer)
+        heap.system_callback = callback = C_FUNCTION(answer)
         heap.system = ctypes.c_void_p.from_address(ctypes.addressof(callback)).value or 0
 
     def _answer(self, heap: Heap, call: int, segment: int, size: int) -> bool:

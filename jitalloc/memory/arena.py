@@ -274,7 +274,8 @@ def _fitted(
     # No block can span two segments, so take one if the system has room for it.
     room = largest_segment(system)
     sizes = model.arena_defaults(capacity, one_segment=capacity <= room) if capacity else {}
-    added = {name: value for name, value in sizes.items() if policy.given.get(name) is None}
+    wanted = {**model.arena_settings, **sizes}
+    added = {name: value for name, value in wanted.items() if policy.given.get(name) is None}
     if model.unit() % alignment and (values["align"] or 1) < alignment:
         added["align"] = alignment
     return policy.replace(**added)

@@ -8,5 +8,7 @@ BUILT_IN_NAMES = {
     "glibc": "glibc.Glibc",
     "tlsf": "tlsf.Tlsf",
     "binary-buddy": "binary_buddy.BinaryBuddy",
+    "sequential-fit": "sequential_fit.SequentialFit",
+    "slab": "slab.Slab",
 }
 """Each built-in policy, and where its `Model` is. Reading this does not import Numba."""

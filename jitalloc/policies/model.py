@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jitalloc.compiled.jit import Entry, inlined, kernel
+from jitalloc.compiled.jit import Entry, inlined, kernel, recompiled
 from jitalloc.engine.blocks import put_back
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.replay import loop_for
@@ -113,7 +113,16 @@ class Model:
     unportable: ClassVar[Mapping[str, str]] = {}
     """Settings that some platforms ignore, each with a sentence that says which."""
     statistics: ClassVar[Statistics | None] = None
-    _loop: ClassVar[Entry]
+    state: ClassVar[tuple[str, ...]] = ()
+    """The fields of the kernels' record that `Result.state` shows."""
+    trusted: ClassVar[bool] = True
+    """Whether the loop may assume that each block from `allocate` is large enough."""
+    arena_settings: ClassVar[Mapping[str, Any]] = {}
+    """Defaults that any arena needs, with or without a capacity."""
+    _loops: ClassVar[dict[bool, Entry]]
+
+    def __init_subclass__(cls) -> None:
+        cls._loops = {}
 
     def __init__(self, given: Mapping[str, Any] = MappingProxyType({})) -> None:
         """`given` has parsed values. Raises `ArgumentError` if they do not go together."""
@@ -121,13 +130,26 @@ class Model:
         self.validate()
 
     @classmethod
-    def loop(cls) -> Entry:
+    def loop(cls, guarded: bool = False) -> Entry:
         """The replay loop with this allocator's kernels in it. All settings share it."""
-        if "_loop" not in vars(cls):
+        if guarded not in cls._loops:
             dtype = as_record(cls().prepare(None)).dtype
-            kernels = cls.start, cls.allocate, cls.free, cls.release, cls.resize
-            cls._loop = loop_for(dtype, *kernels, cls.serves_empty)
-        return cls._loop
+            kernels: Any = cls.start, cls.allocate, cls.free, cls.release, cls.resize
+            if guarded:  # the arrays in the record need their indices checked too
+                kernels = [recompiled(function, boundscheck=True) for function in kernels]
+            start, allocate, free, release, resize = kernels
+            cls._loops[guarded] = loop_for(
+                dtype,
+                start,
+                allocate,
+                free,
+                release,
+                resize,
+                cls.serves_empty,
+                cls.trusted,
+                guarded,
+            )
+        return cls._loops[guarded]
 
     # Settings, and the heap that they ask for.
 
@@ -240,12 +262,18 @@ class Model:
 
 
 def as_record(fields: Mapping[str, Any]) -> np.ndarray:
-    """One row with these fields. Everything but a float is stored as int64."""
+    """One row with these fields. Everything but floats is stored as int64."""
     formats = [
-        (name, "f8" if isinstance(value, float) else "i8", np.shape(value))
+        (name, "f8" if np.asarray(value).dtype.kind == "f" else "i8", np.shape(value))
         for name, value in fields.items()
     ]
     record = np.zeros(1, formats or [("unused", "i8", ())])
     for name, value in fields.items():
         record[name] = value
     return record
+
+
+def from_record(record: np.ndarray, names: Iterable[str]) -> dict[str, Any]:
+    """A copy of some fields of such a row, as numbers and arrays."""
+    fields = {name: record[name][0] for name in names}
+    return {name: value.copy() if value.ndim else value.item() for name, value in fields.items()}

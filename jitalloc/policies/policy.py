@@ -1,14 +1,12 @@
 """An allocator with its settings chosen, as users hold it."""
 
-import re
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from numba.core.errors import NumbaError
-
+from jitalloc.compiled.jit import compile_for_user
 from jitalloc.engine.heap import Heap
-from jitalloc.errors import ArgumentError, unknown_name
+from jitalloc.errors import unknown_name
 from jitalloc.policies.model import Model, as_record
 from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.platform import Platform
@@ -85,20 +83,9 @@ class Policy:
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    def compile(self) -> Callable[[int], int]:
+    def compile(self, guarded: bool = False) -> Callable[[int], int]:
         """The replay loop. Threads cannot be interrupted while compiling, so call this first."""
-        try:
-            return self.model.loop().direct(1)
-        except KeyError as error:  # Numba's answer to a field that `settings` lacks
-            raise self._uncompiled(f"settings has no {error}") from error
-        except NumbaError as error:
-            lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
-            raise self._uncompiled(
-                " ".join([line for line in lines if line.strip()][:8])
-            ) from error
-
-    def _uncompiled(self, cause: str) -> ArgumentError:
-        return ArgumentError(f"policy {self.name} does not compile: {cause}")
+        return compile_for_user(self.model.loop(guarded), f"policy {self.name}", "settings")
 
     def new_heap(self, capacity: int | None) -> Heap:
         """An empty heap, ready for the loop that `compile` gives."""

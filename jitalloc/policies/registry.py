@@ -1,14 +1,11 @@
 """Policies by name: the built-in ones and the user's own."""
 
-import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from numba.extending import is_jitted
-
-from jitalloc.compiled.jit import recompiled
+from jitalloc.compiled.jit import njit_arguments, recompiled
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.glibc import Glibc
@@ -115,7 +112,7 @@ def register_policy(
     for role, function, counts in roles:
         if function is None and role != "allocate":
             continue
-        if not is_jitted(function) or len(inspect.signature(function).parameters) not in counts:  # type: ignore[arg-type]
+        if njit_arguments(function) not in counts:
             count = " or ".join(map(str, counts))
             raise ArgumentError(f"{role} must be an @njit function of {count} arguments")
         kernels[role] = recompiled(function)

@@ -20,6 +20,7 @@ class Definition(NamedTuple):
 
 class UserModel(Model):
     definition: ClassVar[Definition]
+    trusted = False
 
     def layout(self) -> Layout:
         return self.definition.layout
@@ -50,8 +51,9 @@ def user_model(definition: Definition) -> type[UserModel]:
         "name": definition.name,
         "settings": settings,
         "definition": definition,
+        "serves_empty": definition.serves_empty,
+        "state": tuple(definition.state),
     }
-    facts["serves_empty"] = definition.serves_empty
     return type("UserModel", (UserModel,), {**members, **facts})
 
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.match import Match, Matcher
+from jitalloc.replay.measures import NO_MEASURES, Measured, Measures
+from jitalloc.replay.observer import LEVELS
 from jitalloc.replay.run import Run, Setup
 from jitalloc.traces.origin import Recording
 
 _PLACEMENTS = ("segment", "offset", "block", "reserved")
-_LEVELS = ("requested", "allocated", "reserved")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +44,7 @@ class Outcome:
     placements: dict[str, np.ndarray] | None
     """With `record=True`: `segment`, `offset`, `block` and `reserved` after each event. The first
     three are -1 for an event that got no block."""
+    measured: Measured
 
     @property
     def system_calls(self) -> int:
@@ -60,9 +62,14 @@ class Outcome:
         return 1 - self.peak_allocated / self.peak_reserved if self.peak_reserved else 0.0
 
 
-def replay(setup: Setup, beside: Recording | None = None, record: bool = False) -> Outcome:
+def replay(
+    setup: Setup,
+    beside: Recording | None = None,
+    record: bool = False,
+    measures: Measures = NO_MEASURES,
+) -> Outcome:
     """Run a setup to its end. `beside` is a recording of the same policy, to compare it with."""
-    run, matcher = Run(setup), beside and Matcher(beside)
+    run, matcher = Run(setup, measures), beside and Matcher(beside)
     parts = defaultdict(list)
     for piece in run.slices(record or setup.recorded):
         if matcher and setup.recorded:
@@ -74,7 +81,7 @@ def replay(setup: Setup, beside: Recording | None = None, record: bool = False) 
     if beside and setup.recorded and capacity is None and len(beside.failures):
         capacity = beside.capacity
     points = -(-run.events // heap.stride)
-    levels = heap.timeline.reshape(-1, len(_LEVELS))[:points].T.copy()
+    levels = heap.timeline.reshape(-1, len(LEVELS))[:points].T.copy()
     placements = {
         name: np.concatenate([*parts[name], np.empty(0, np.int64)]) for name in _PLACEMENTS
     }
@@ -97,7 +104,8 @@ def replay(setup: Setup, beside: Recording | None = None, record: bool = False) 
         notes=tuple(setup.trace.origin.remarks()),
         timeline={
             "event": np.arange(points) * heap.stride,
-            **dict(zip(_LEVELS, levels, strict=True)),
+            **dict(zip(LEVELS, levels, strict=True)),
         },
         placements=placements if record else None,
+        measured=run.measured(),
     )

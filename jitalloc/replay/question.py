@@ -10,6 +10,7 @@ from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.policies.registry import policy as as_policy
 from jitalloc.replay.evidence import NO_HISTORY, NOTHING_RECORDED, Evidence
+from jitalloc.replay.measures import NO_MEASURES, Measures
 from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.reproduction import is_exact, reproduce
 from jitalloc.replay.run import Setup
@@ -139,23 +140,23 @@ class Question:
         ]
         return [note for note in notes if note]
 
-    def outcome(self, record: bool = False) -> Outcome:
+    def outcome(self, record: bool = False, measures: Measures = NO_MEASURES) -> Outcome:
         """Replay it: as a reproduction if `start` and the recording allow that, or else fresh."""
-        outcome = self._replayed(record)
+        outcome = self._replayed(record, measures)
         return replace(outcome, notes=(*self.notes(), *outcome.notes))
 
-    def _replayed(self, record: bool) -> Outcome:
+    def _replayed(self, record: bool, measures: Measures) -> Outcome:
         evidence, policy, obstacle = self.evidence, self.policy(), ""
         if self.start != "fresh" and not (obstacle := evidence.obstacle(policy, self.capacity)):
             try:
-                return reproduce(self.trace, policy, self.capacity, record)
+                return reproduce(self.trace, policy, self.capacity, record, measures)
             except Inconsistent as error:
                 obstacle = str(error)
         if self.start == "recorded":
             raise ArgumentError(f"{self.trace.origin.source} cannot start as recorded: {obstacle}")
         policy = self.what_if()
         beside = evidence.recording if evidence.is_as_recorded(policy) else None
-        outcome = replay(Setup(self.trace, policy, self.capacity), beside, record)
+        outcome = replay(Setup(self.trace, policy, self.capacity), beside, record, measures)
         return replace(outcome, notes=(*outcome.notes, *self._fresh_notes(outcome, obstacle)))
 
     def failing_outcome(self) -> Outcome:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.match import Matcher
+from jitalloc.replay.measures import NO_MEASURES, Measures
 from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.run import Run, Setup
 from jitalloc.traces.origin import Recording
@@ -13,7 +14,13 @@ from jitalloc.traces.trace import Events
 from jitalloc.units import MAX_SIZE, MiB, format_size
 
 
-def reproduce(trace: Events, policy: Policy, capacity: int | None, record: bool = False) -> Outcome:
+def reproduce(
+    trace: Events,
+    policy: Policy,
+    capacity: int | None,
+    record: bool = False,
+    measures: Measures = NO_MEASURES,
+) -> Outcome:
     """The replay from the recorded start that follows the recording best.
 
     Raises `Inconsistent` if the recorded start is impossible.
@@ -21,9 +28,9 @@ def reproduce(trace: Events, policy: Policy, capacity: int | None, record: bool 
     recording, best = trace.origin.recording, None
     assert recording is not None
     for setup in _guesses(trace, recording, policy, capacity):
-        outcome = replay(setup, recording, record)
+        outcome = replay(setup, recording, record, measures)
         if not is_exact(outcome) and capacity is None and policy.model.lacks_device_size():
-            outcome = _with_device_size(setup, recording, record) or outcome
+            outcome = _with_device_size(setup, recording, record, measures) or outcome
         if is_exact(outcome):
             return outcome
         if best is None or _matched(outcome) > _matched(best):
@@ -58,7 +65,9 @@ def _guesses(
         yield from (Setup(trace, guess, capacity, True, oldest_first=False) for guess in by_age)
 
 
-def _with_device_size(setup: Setup, recording: Recording, record: bool) -> Outcome | None:
+def _with_device_size(
+    setup: Setup, recording: Recording, record: bool, measures: Measures
+) -> Outcome | None:
     """Bisect for a device's size that reproduces the recording.
 
     On too small a device the allocator gives memory back sooner than it did; on too large a one,
@@ -76,7 +85,7 @@ def _with_device_size(setup: Setup, recording: Recording, record: bool) -> Outco
             if matcher.first_difference is not None:
                 break
         else:
-            outcome = replay(tried, recording, record)
+            outcome = replay(tried, recording, record, measures)
             note = (
                 f"The recorded settings depend on the device's size, which the file does not "
                 f"state. {format_size(middle * MiB)} reproduces it; sizes near that may too."

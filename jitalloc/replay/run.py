@@ -1,16 +1,22 @@
 """Feeds a trace's chunks to the compiled loop, a slice at a time."""
 
+import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.engine.ops import OP_ADOPT
+from jitalloc.engine import observers
+from jitalloc.engine.check import check
+from jitalloc.engine.guard import Guard
+from jitalloc.engine.ops import OP_ADOPT, OP_FREE, OP_RELEASE
 from jitalloc.engine.replay import RECORD
+from jitalloc.policies.model import from_record
 from jitalloc.policies.policy import Policy
+from jitalloc.replay.measures import NO_MEASURES, Measured, Measures
 from jitalloc.replay.start import lay_out
 from jitalloc.replay.system import RecordedSystem
 from jitalloc.support.progress import progress
@@ -55,13 +61,23 @@ class Slice(NamedTuple):
 class Run:
     """One replay. Its `heap` is the allocator's state after the events replayed so far."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, measures: Measures = NO_MEASURES) -> None:
         self.setup = setup
         self.heap = setup.policy.new_heap(setup.capacity)
         self.events = 0
         self._lanes = {(0, 0): 0}
         self._lane_rows = np.zeros(1, np.uint32)
         self._system: RecordedSystem | None = None
+        self._measures, self._guard = measures, Guard(self.heap) if measures.check else None
+        measures.compile()
+        self._states = {w: w.new_state(length_of(setup.trace)) for w in measures.watchers}
+        watching = [(watcher.entry, state) for watcher, state in self._states.items()]
+        observers.attach(self.heap, [self._guard.observer, *watching] if self._guard else watching)
+
+    def measured(self) -> Measured:
+        """What the measures and the policy's state are now."""
+        state = from_record(self.heap.settings_record, self.setup.policy.model.state)
+        return self._measures.read(self._states, state)
 
     def finish(self, until: int | None = None) -> "Run":
         """Replay the trace, or its first `until` events."""
@@ -71,7 +87,7 @@ class Run:
 
     def slices(self, record: bool = False, until: int | None = None) -> Iterator[Slice]:
         """Replay as `finish` does. With `heap.pause_on_failure`, stop at the first failure."""
-        heap, loop = self.heap, self.setup.policy.compile()
+        heap, loop = self.heap, self.setup.policy.compile(self._measures.check)
         heap.recording = record
         chunks, adopted = self._start()
         length = _FIRST_SLICE
@@ -86,11 +102,7 @@ class Run:
                     while (
                         not (heap.pause_on_failure and heap.failure_count) and heap.event < heap.end
                     ):
-                        loop(heap.pointer)
-                        if self._system:
-                            self._system.raise_pending()
-                        if heap.paused:
-                            heap.make_room()
+                        self._advance(loop)
                     quick = time.perf_counter() - began < _SLICE_SECONDS
                     length = min(4 * length, _LONGEST_SLICE) if quick else max(length // 4, 1)
                     count = heap.event
@@ -103,6 +115,9 @@ class Run:
                         return
                 if self.events == until:
                     return
+        if self._guard:
+            with self._blaming(lambda: f"by the end of its {self.events} events"):
+                check(heap)
 
     def lane_of(self, stream: int, pool: int) -> int:
         """The heap's row for a pair of stream and private pool."""
@@ -113,6 +128,37 @@ class Run:
             heap.lane_stream[lane], heap.lane_pool[lane] = stream, pool
             heap.lanes += 1
         return lane
+
+    def _advance(self, loop: Callable[[int], int]) -> None:
+        """Replay until the slice ends or the heap pauses."""
+        heap, guard = self.heap, self._guard or contextlib.nullcontext()
+        with self._blaming(lambda: self._describe(heap.event - bool(heap.observer_state))), guard:
+            loop(heap.pointer)
+        if self._system:
+            self._system.raise_pending()
+        if heap.paused:
+            with self._blaming(lambda: self._describe(heap.event - 1)):
+                if heap.suspect:
+                    check(heap)
+                heap.make_room()
+
+    @contextlib.contextmanager
+    def _blaming(self, place: Callable[[], str]) -> Iterator[None]:
+        """Put the policy and a place in front of any error's message. Its type stays."""
+        try:
+            yield
+        except Exception as error:
+            cause = str(error) or type(error).__name__
+            error.args = (f"policy {self.setup.policy}, {place()}: {cause}",)
+            raise
+
+    def _describe(self, row: int) -> str:
+        """An event of the present slice."""
+        heap = self.heap
+        allocation = f"an allocation of {heap.event_size[row]} bytes"
+        kind = {OP_FREE: "a free", OP_RELEASE: "a release"}.get(heap.event_op[row], allocation)
+        observing = any(heap.observer_state == s.ctypes.data for s in self._states.values())
+        return f"{'an observer of ' if observing else ''}event {heap.first_event + row} ({kind})"
 
     def _start(self) -> tuple[Iterator[Chunk], int]:
         """The chunks, and how many of their first events are in place already."""

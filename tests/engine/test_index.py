@@ -61,3 +61,15 @@ def test_landmarks_stay_in_order_through_churn():
         if step % 200 == 0:
             allocator.check()
     assert (allocator._heap.bin & LANDMARK != 0).sum() > 20
+
+
+def test_first_from_never_gives_a_block_smaller_than_asked():
+    rank = njit(lambda heap, block: kit.index_ranked(heap, 0, block, heap.size[block], block))
+    first_from = njit(lambda heap, size: kit.first_from(heap, 0, size))
+    heap = Heap()
+    for size in (4096, 4111, 4120, 4112, 9000):  # the first four share a bin
+        block = add(heap, 0, size)
+        remove(heap, block)
+        rank(heap, block)
+    found = [heap.size[first_from(heap, size)] for size in (4096, 4097, 4112, 4121, 9001)]
+    assert found == [4096, 4111, 4120, 9000, 0]

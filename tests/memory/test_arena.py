@@ -167,7 +167,7 @@ def test_a_refusal_that_release_cures_is_no_failure_in_stats_or_replay():
 
 def test_align_is_added_only_where_rounding_does_not_give_the_alignment():
     paid = {name for name in POLICIES if Arena(policy=name).policy.settings["align"]}
-    assert paid == {"tlsf"}
+    assert paid == {"tlsf", "sequential-fit", "slab"}
     assert Arena(alignment=128).policy.settings["align"] == 128
 
 

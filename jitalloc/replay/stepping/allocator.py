@@ -164,7 +164,7 @@ class Allocator:
         events = whole_number(events, "events", most=2**30)
 
         def grow(heap: Heap) -> None:
-            heap.make_room(4 * blocks, 2 * blocks, blocks, streams)
+            heap.make_room(4 * blocks, 2 * blocks, blocks, streams, nodes=blocks // 2)
             self._stepper.make_room(events)
 
         self._holding(grow)

@@ -1,0 +1,146 @@
+"""First, next, best and worst fit, after Knuth (TAOCP 1, section 2.5).
+
+The heap is one segment. When no free block fits, it grows at its end by the bytes that are missing,
+so the reserved bytes are its high-water mark. A block is cut from the start of a free one, and is
+merged with its free neighbours as soon as it is freed. Each search takes O(log n).
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jitalloc.compiled.jit import inlined, kernel
+from jitalloc.kit import (
+    NONE,
+    USED,
+    Heap,
+    best_fit,
+    coalesce,
+    extend,
+    first_fit,
+    get_block,
+    index,
+    index_by_address,
+    is_free,
+    largest,
+    mark_free,
+    out_of_line,
+    rarely,
+    round_up,
+    split,
+    touch,
+    unindex,
+)
+from jitalloc.policies.model import Layout, Model, Settings
+from jitalloc.policies.settings import choice, size
+from jitalloc.units import MAX_SIZE, MiB
+
+POOL = 0
+FITS = ("first", "next", "best", "worst")
+FIRST, NEXT, BEST, WORST = range(len(FITS))
+_MAX_HEAP = 8 * MAX_SIZE
+
+
+@inlined
+def allocate(heap: Heap, settings: Settings, request: int, lane: int) -> int:
+    size = round_up(max(request + heap.header, settings.min_block_size), settings.alignment)
+    block = _search(heap, settings, size)
+    if rarely(block == NONE):
+        block = _grow(heap, settings, size)
+        if block == NONE:
+            return NONE
+    else:
+        unindex(heap, block)
+    heap.state[block] = USED
+    rest = split(heap, block, size, settings.min_block_size - 1)
+    if rest != NONE:
+        _offer(heap, settings, rest)
+    settings.rover = heap.address[block] + heap.size[block]
+    return block
+
+
+@inlined
+def free(heap: Heap, settings: Settings, block: int) -> None:
+    mark_free(heap, block)
+    touch(heap, heap.segment[block])
+    _offer(heap, settings, coalesce(heap, block))
+
+
+@inlined
+def _search(heap: Heap, settings: Settings, size: int) -> int:
+    if settings.fit == FIRST:
+        return first_fit(heap, POOL, size, 0)
+    if settings.fit == NEXT:
+        return first_fit(heap, POOL, size, settings.rover) or first_fit(heap, POOL, size, 0)
+    if settings.fit == WORST:
+        size = max(size, heap.size[largest(heap, POOL)])
+    return best_fit(heap, POOL, size)
+
+
+@inlined
+def _offer(heap: Heap, settings: Settings, block: int) -> None:
+    if heap.right[block] == NONE:
+        settings.last = block
+    if settings.fit in (FIRST, NEXT):
+        index_by_address(heap, POOL, block)
+    else:
+        index(heap, POOL, block)
+
+
+@kernel
+def _grow(heap: Heap, settings: Settings, size: int) -> int:
+    """Get memory for a free block of at least `size` bytes. Return it, not indexed, or NONE."""
+    out_of_line()
+    last = settings.last
+    if settings.segment_size:
+        return get_block(heap, POOL, max(size, settings.segment_size))
+    if heap.reserved == 0:
+        settings.last = get_block(heap, POOL, size, _MAX_HEAP)
+    elif is_free(heap, last):
+        unindex(heap, last)
+        if not extend(heap, last, size - heap.size[last]):
+            _offer(heap, settings, last)
+            return NONE
+    elif extend(heap, last, size):
+        settings.last = split(heap, last, heap.size[last] - size)
+    else:
+        return NONE
+    return settings.last
+
+
+class SequentialFit(Model):
+    name = "sequential-fit"
+    refuses_cleanly = True
+    allocate = staticmethod(allocate)
+    free = staticmethod(free)
+    settings = {
+        "fit": choice("first", *FITS),
+        "alignment": size(1, least=1, power_of_two=True),
+        "header_size": size(0),
+        "min_block_size": size(1, least=1),
+        "segment_size": size(None, least=1),
+    }
+    arena_settings = {"segment_size": 64 * MiB}  # real memory cannot grow in place
+
+    def layout(self) -> Layout:
+        header, alignment = self.values["header_size"], self.values["alignment"]
+        return Layout(header=header + -header % alignment)
+
+    def prepare(self, capacity: int | None) -> dict[str, Any]:
+        segment_size = self.values["segment_size"] or 0
+        return {
+            **self.values,
+            "fit": FITS.index(self.values["fit"]),
+            "segment_size": segment_size + -segment_size % self.values["alignment"],
+            "rover": 0,  # where the latest allocation ended
+            "last": NONE,  # the block that ends the heap
+        }
+
+    def candidates(self) -> dict[str, Iterable[Any]]:
+        return {"fit": FITS}
+
+    def unit(self) -> int:
+        return self.values["alignment"]
+
+    def arena_defaults(self, capacity: int, one_segment: bool) -> dict[str, Any]:
+        size = capacity if one_segment else min(capacity, 64 * MiB)
+        return {"segment_size": size & -self.values["alignment"] or 1}
