@@ -12,6 +12,7 @@ from jitalloc.formats import is_one_trace
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import MODELS
 from jitalloc.policies.registry import policy as as_policy
+from jitalloc.replay.measures import Measures
 from jitalloc.replay.question import Question, as_capacity, ask
 from jitalloc.support.arguments import listed, whole_number
 from jitalloc.traces.trace import Events
@@ -38,6 +39,7 @@ class Grid:
         capacities: Any,
         settings: Mapping[str, Iterable[Any]],
         seeds: Any,
+        measures: Measures,
     ) -> None:
         questions = _named(traces)
         chosen = [as_policy(name) for name in listed(MODELS if policies is None else policies)]
@@ -53,7 +55,8 @@ class Grid:
             ]
             shown |= dict.fromkeys(key for policy, _ in cases for key in policy.changed)
             for seed, trace in self._seeded(question.trace):
-                self.points += [Point(name, seed, Job(len(self.traces), *case)) for case in cases]
+                jobs = (Job(len(self.traces), *case, measures) for case in cases)
+                self.points += [Point(name, seed, job) for job in jobs]
                 self.traces.append(trace)
         self._shown = {setting_column(name): name for name in shown}
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jitalloc.answers.sweep.columns import COUNTS, SHARES
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.evidence import Evidence
+from jitalloc.replay.measures import NO_MEASURES, Measures
 from jitalloc.replay.outcome import replay
 from jitalloc.replay.run import Setup
 from jitalloc.traces.trace import Events
@@ -25,6 +26,11 @@ class Job(NamedTuple):
     """Its number among the sweep's traces."""
     policy: Policy
     capacity: int | None
+    measures: Measures = NO_MEASURES
+
+    def compile(self) -> None:
+        self.policy.compile()
+        self.measures.compile()
 
 
 class SharedTrace:
@@ -60,10 +66,11 @@ def run_job(shared: SharedTrace, job: Job) -> Figures:
     """A job that raises gives only `error`."""
     try:
         with shared.borrowed() as evidence:
-            job.policy.compile()
+            job.compile()
             began = time.thread_time()
-            outcome = replay(Setup(evidence.trace, job.policy, job.capacity))
+            outcome = replay(Setup(evidence.trace, job.policy, job.capacity), measures=job.measures)
             figures: Figures = {"seconds": time.thread_time() - began}
+            figures |= job.measures.columns(outcome.measured)
             failed = outcome.failure_count
             figures["lower_bound"] = evidence.lower_bound if failed else outcome.peak_requested
     except Exception as error:

@@ -37,7 +37,8 @@ def _digest(trace: Events) -> str:
 
 def run_key(trace: str, job: Job) -> str:
     """`trace` tells the job's trace from all others."""
-    facts = trace, job.capacity, _rules(job.policy, job.capacity), _figures_code()
+    rules = _rules(job.policy, job.capacity)
+    facts = trace, job.capacity, rules, job.measures.digest, _figures_code()
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:_KEY_LENGTH]
 
 

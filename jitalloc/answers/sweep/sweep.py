@@ -11,6 +11,7 @@ from jitalloc.answers.sweep.workers import outcomes
 from jitalloc.errors import ArgumentError
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
+from jitalloc.replay.measures import Measure, Measures
 from jitalloc.support.progress import progress
 from jitalloc.units import Size
 
@@ -25,6 +26,7 @@ def sweep(
     *,
     settings: Mapping[str, Iterable[Any]] | None = None,
     seeds: int | Iterable[int] | None = None,
+    measure: Measure = None,
     executor: Any = None,
     workers: int | None = None,
     output: str | os.PathLike[str] | None = None,
@@ -34,6 +36,8 @@ def sweep(
 
     `traces` is one trace, a list, or a dict by name. Each workload takes each of the `seeds`; a
     number n means `range(n)`. Each policy takes every combination of the `settings` that it has.
+    `measure` is as for `simulate`, and adds columns.
+
     Runs go to `workers` threads, or to a `concurrent.futures` executor on this machine, or to a
     Dask client. A run that raises or kills its worker gets an `error` and costs no other row. Rows
     are saved to `output` (`.parquet` or `.csv`) as they finish. A run that is already there, with
@@ -42,7 +46,7 @@ def sweep(
     """
     from jitalloc.answers.sweep.table import SweepTable  # PyArrow is slow to import
 
-    grid = Grid(traces, policies, capacities, settings or {}, seeds)
+    grid = Grid(traces, policies, capacities, settings or {}, seeds, Measures(measure))
     table = SweepTable(output, overwrite)
     contents = digests(grid.traces, workers) if output else list(map(str, range(len(grid.traces))))
     keys = [run_key(contents[point.job.trace], point.job) for point in grid.points]

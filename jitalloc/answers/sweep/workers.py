@@ -106,7 +106,7 @@ def _with_retries(work: _Work, first: Results, again: Callable[[Batch], Results]
 def _on_threads(pool: futures.Executor, work: _Work) -> Outcomes:
     def submit(batch: Batch) -> Any:
         with contextlib.suppress(Exception):  # its run will report it
-            work.jobs_of(batch)[0].policy.compile()
+            work.jobs_of(batch)[0].compile()
         return pool.submit(_run_batch, work.traces_of(batch), work.jobs_of(batch))
 
     return _final(_gather(submit, map(work.alone, range(len(work.jobs))), futures.as_completed))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import jitalloc as ja
+from jitalloc.answers.sweep.columns import is_measure
 from jitalloc.cli import inputs, options
 from jitalloc.policies.pairs import parse_pairs
 from jitalloc.support.text import Answer, Reply, Section, Table
@@ -15,6 +16,12 @@ def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:
     options.file(parser, count)
     options.policy(parser, "append", "all")
     options.capacity(parser, "append")
+    parser.add_argument(
+        "--measure",
+        action="append",
+        choices=("means", "free_blocks", "state"),
+        help="more columns; may be repeated",
+    )
     parser.add_argument("--workers", type=int, help="threads (default: one for each core)")
     parser.add_argument("-o", "--output", help="a .parquet or .csv file to save to and resume from")
     options.force(parser)
@@ -28,8 +35,9 @@ def run(arguments: Namespace) -> Answer:
         settings[name].append(value)
     traces = [inputs.read(arguments, file) for file in arguments.file]
     how = {"settings": settings, "workers": arguments.workers, "output": arguments.output}
-    how["overwrite"] = arguments.force
-    rows = ja.sweep(traces, arguments.policy, arguments.capacity, **how).to_pylist()
+    how |= {"measure": arguments.measure, "overwrite": arguments.force}
+    table = ja.sweep(traces, arguments.policy, arguments.capacity, **how)
+    rows, measured = table.to_pylist(), list(filter(is_measure, table.column_names))
     sections: list[Section] = []
     for name, trace in zip(dict.fromkeys(row["trace"] for row in rows), traces, strict=True):
         runs = [row for row in rows if row["trace"] == name]
@@ -37,6 +45,9 @@ def run(arguments: Namespace) -> Answer:
         header = ("policy", "capacity", "peak reserved", "failures", "system calls")
         sections.append(f"{name}: live data peaks at {bound}, the lower bound. All start fresh.")
         sections.append(Table([_cells(row) for row in runs], header, range(1, 5)))
+        if measured:
+            cells = [[*_cells(row)[:2], *(_measured(k, row[k]) for k in measured)] for row in runs]
+            sections.append(Table(cells, (*header[:2], *measured), range(1, 2 + len(measured))))
         sections += [f"{row['policy']}: {row['error']}" for row in runs if row["error"]]
         sections += trace.origin.remarks()
     return Reply({"runs": rows}, *sections)
@@ -49,3 +60,11 @@ def _cells(row: dict[str, Any]) -> list[str]:
         counts = (f"{row[name]:,}" for name in ("failure_count", "system_calls"))
         figures = [format_size(row["peak_reserved"]), *counts]
     return [f"{row['policy']} {row['settings']}", capacity, *figures]
+
+
+def _measured(column: str, cell: Any) -> str:
+    if cell is None:
+        return ""
+    if column.startswith("mean_"):
+        return f"{cell:,.1f}" if column.endswith("_blocks") else format_size(round(cell))
+    return str(cell)

@@ -11,8 +11,10 @@ from numba import njit
 import jitalloc as ja
 from jitalloc import kit
 from jitalloc.answers.sweep import workers
+from jitalloc.cli import main
 from jitalloc.policies import bfc
 from jitalloc.policies.registry import MODELS
+from jitalloc.replay.observer import Observer
 from tests.events import trace_of
 from tests.processes import python
 
@@ -175,3 +177,42 @@ def test_a_kill_while_saving_leaves_only_the_file_and_no_lock(tmp_path):
     ja.sweep(ja.Trace(["alloc"], [0], [1]), "bfc", [1, 2], output=tmp_path / "runs.parquet")
     assert [path.name for path in tmp_path.iterdir()] == ["runs.parquet"]
     assert len(saved(tmp_path / "runs.parquet")) == 2
+
+
+@njit
+def count_sizes(heap, state, event):
+    if event.is_alloc:
+        state.by_parity[event.size % 2] += 1
+        state.debt -= event.size
+
+
+def test_measures_become_columns_that_survive_the_file(name, tmp_path, monkeypatch):
+    def sweep(debt):
+        observer = Observer(count_sizes, {"by_parity": [0, 0], "debt": debt})
+        measure = ["means", "free_blocks", "state", observer]
+        trace = trace_of("a=100 b=301 c=500 -a")
+        return ja.sweep(trace, ["own", "bfc"], measure=measure, output=tmp_path / name)
+
+    monkeypatch.setitem(MODELS, "own", None)
+    ja.register_policy("own", whole_segment, settings={"extra": 1}, state={"hidden": 10})
+    ja.sweep(trace_of("a=100 b=301 c=500 -a"), ["own", "bfc"], output=tmp_path / name)
+    first = sweep(0.0)
+    assert first["mean_requested"].to_pylist() == [(100 + 401 + 901 + 801) / 4] * 2
+    assert first["mean_used_blocks"].to_pylist() == [(1 + 2 + 3 + 2) / 4] * 2
+    assert first["state_hidden"].to_pylist() == [10, None]
+    assert first["observed_by_parity"].to_pylist() == [[2, 1]] * 2
+    assert sweep(0.0).equals(first)
+    assert sweep(1.0)["observed_debt"].to_pylist() == [-900.0] * 2
+    assert (
+        saved(tmp_path / name)["observed_debt"].to_pylist() == [None] * 2 + [-901] * 2 + [-900] * 2
+    )
+
+
+def test_the_command_shows_measures_and_forces_its_output(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    trace_of("a=1024 b=2048").write("trace.csv")
+    (tmp_path / "runs.csv").write_text("notes")
+    command = "compare trace.csv --policy bfc --measure means -o runs.csv"
+    assert (main(command.split()), main([*command.split(), "--force"])) == (2, 0)
+    assert "mean_requested" in capsys.readouterr().out
+    assert saved(tmp_path / "runs.csv")["mean_requested"].to_pylist() == [2048]

@@ -79,9 +79,9 @@ def test_any_executor_gives_the_same_table_even_for_a_policy_from_a_notebook(exe
     exec(example_policy(), {"__name__": "__main__"})
     made_here = ja.workloads.synthetic(999, size=lambda rng, n: rng.integers(1, 99, n), lifetime=9)
     arguments = [TRACE.load(), made_here], ["bfc", "worst-fit"], [None, "200MiB"]
-    table = ja.sweep(*arguments, executor=executor)
-    assert table["error"].null_count == 8
-    assert table.drop("seconds").equals(ja.sweep(*arguments).drop("seconds"))
+    table = ja.sweep(*arguments, measure="means", executor=executor)
+    assert table["error"].null_count == table["seconds"].is_valid().to_pylist().count(True) == 8
+    assert table.drop("seconds").equals(ja.sweep(*arguments, measure="means").drop("seconds"))
 
 
 @pytest.mark.parametrize("executor", ["processes", "dask"], indirect=True)
