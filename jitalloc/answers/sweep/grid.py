@@ -1,6 +1,7 @@
 """Turns a sweep's arguments into its runs. A run does not depend on which others there are."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from jitalloc.answers.search.tune import combinations
 from jitalloc.answers.sweep.columns import setting_column
 from jitalloc.answers.sweep.jobs import Job
 from jitalloc.errors import ArgumentError, unknown_name
-from jitalloc.formats import is_one_trace
+from jitalloc.formats import is_one_trace, read_traces
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import MODELS
 from jitalloc.policies.registry import policy as as_policy
@@ -79,14 +80,17 @@ class Grid:
 
 
 def _named(traces: Any) -> dict[str, Question]:
+    """A folder stands for each of its traces."""
     traces = [traces] if is_one_trace(traces) else traces
-    if isinstance(traces, Mapping):
-        return {str(name): ask(trace).repeatable("sweep") for name, trace in traces.items()}
+    pairs = traces.items() if isinstance(traces, Mapping) else ((None, each) for each in traces)
     named: dict[str, Question] = {}
-    for trace in traces:
-        question = ask(trace).repeatable("sweep")
-        name = question.trace.origin.source
-        named[f"{name} ({len(named) + 1})" if name in named else name] = question
+    for key, given in pairs:
+        is_folder = isinstance(given, str | os.PathLike) and os.path.isdir(given)
+        for inner, trace in read_traces(given).items() if is_folder else [(None, given)]:
+            question = ask(trace).repeatable("sweep")
+            parts = [str(part) for part in (key, inner) if part is not None]
+            name = "/".join(parts) if parts else question.trace.origin.source
+            named[f"{name} ({len(named) + 1})" if name in named else name] = question
     return named
 
 

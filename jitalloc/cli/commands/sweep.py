@@ -1,5 +1,6 @@
 """Replay traces under every combination of policies, settings and capacities."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from typing import Any
@@ -29,17 +30,20 @@ def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:
 
 
 def run(arguments: Namespace) -> Answer:
+    from jitalloc.replay.question import ask
+
     inputs.load_plugins(arguments)
     settings = defaultdict(list)
     for name, value in (pair for text in arguments.set for pair in parse_pairs(text).items()):
         settings[name].append(value)
-    traces = [inputs.read(arguments, file) for file in arguments.file]
+    traces = _traces(arguments)
     how = {"settings": settings, "workers": arguments.workers, "output": arguments.output}
     how |= {"measure": arguments.measure, "overwrite": arguments.force}
     table = ja.sweep(traces, arguments.policy, arguments.capacity, **how)
     rows, measured = table.to_pylist(), list(filter(is_measure, table.column_names))
     sections: list[Section] = []
-    for name, trace in zip(dict.fromkeys(row["trace"] for row in rows), traces, strict=True):
+    given = traces.values() if isinstance(traces, dict) else traces
+    for name, trace in zip(dict.fromkeys(row["trace"] for row in rows), given, strict=True):
         runs = [row for row in rows if row["trace"] == name]
         bound = format_size(max(row["lower_bound"] or 0 for row in runs))
         header = ("policy", "capacity", "peak reserved", "failures", "system calls")
@@ -49,8 +53,17 @@ def run(arguments: Namespace) -> Answer:
             cells = [[*_cells(row)[:2], *(_measured(k, row[k]) for k in measured)] for row in runs]
             sections.append(Table(cells, (*header[:2], *measured), range(1, 2 + len(measured))))
         sections += [f"{row['policy']}: {row['error']}" for row in runs if row["error"]]
-        sections += trace.origin.remarks()
+        sections += [*ask(trace).notes(), *trace.origin.remarks()]
     return Reply({"runs": rows}, *sections)
+
+
+def _traces(arguments: Namespace) -> Any:
+    """A list; or a dict by name, for a folder or for all of a file's devices."""
+    files, device = arguments.file, inputs.device(arguments)
+    if device != "all" and not any(map(os.path.isdir, files)):
+        return [inputs.read(arguments, file) for file in files]
+    given = files if len(files) > 1 else inputs.source(files[0])
+    return ja.read_traces(given, None if device == "all" else device)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ import pytest
 import jitalloc as ja
 from jitalloc.answers.sweep import jobs, workers
 from jitalloc.answers.sweep.batches import batches
+from jitalloc.cli import main
 from jitalloc.policies.registry import MODELS
 from tests.conftest import ROOT, absent
 from tests.events import trace_of
@@ -204,3 +205,13 @@ def test_the_last_run_of_a_workload_lets_go_of_its_events():
             events = weakref.ref(evidence.trace)
         del evidence
         assert (events() is not None) == held
+
+
+def test_a_folder_gives_rows_for_each_of_its_traces(tmp_path, capsys):
+    for rank in (0, 1):
+        trace_of(f"a={5 + rank}").write(tmp_path / f"rank{rank}.csv")
+    assert ja.sweep(tmp_path, "bfc")["lower_bound"].to_pylist() == [5, 6]
+    names = ja.sweep({"job": tmp_path}, "bfc")["trace"].to_pylist()
+    assert names == ["job/rank0.csv", "job/rank1.csv"]
+    assert main(["compare", str(tmp_path), "--policy", "bfc"]) == 0
+    assert "rank1.csv: live data peaks at 6 B" in capsys.readouterr().out
