@@ -19,7 +19,7 @@ from numba.extending import (
 )
 
 from jitalloc.compiled.fingerprint import fingerprint
-from jitalloc.compiled.jit import inlined
+from jitalloc.compiled.jit import OPTIONS, inlined
 from jitalloc.compiled.struct import pointer_as
 from jitalloc.engine import step
 from jitalloc.engine.heap import HEAP
@@ -44,7 +44,7 @@ COUNTERS = (
 
 _NO_ROOM = "the allocator's tables are full: call reserve before the compiled loop"
 _NOT_WHOLE = -(2**63)
-_UNCOUNTED: dict[str, Any] = {"strict": False, "jit_options": {"_nrt": False, "forceinline": True}}
+_UNCOUNTED: dict[str, Any] = {"strict": False, "jit_options": OPTIONS | {"forceinline": True}}
 """A method borrows its caller's reference. Counting one would cost as much as the call."""
 
 

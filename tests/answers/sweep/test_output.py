@@ -14,7 +14,6 @@ from jitalloc.answers.sweep import workers
 from jitalloc.cli import main
 from jitalloc.policies import bfc
 from jitalloc.policies.registry import MODELS
-from jitalloc.replay.observer import Observer
 from tests.events import trace_of
 from tests.processes import python
 
@@ -188,7 +187,7 @@ def count_sizes(heap, state, event):
 
 def test_measures_become_columns_that_survive_the_file(name, tmp_path, monkeypatch):
     def sweep(debt):
-        observer = Observer(count_sizes, {"by_parity": [0, 0], "debt": debt})
+        observer = ja.Observer(count_sizes, {"by_parity": [0, 0], "debt": debt})
         measure = ["means", "free_blocks", "state", observer]
         trace = trace_of("a=100 b=301 c=500 -a")
         return ja.sweep(trace, ["own", "bfc"], measure=measure, output=tmp_path / name)
