@@ -129,9 +129,14 @@ def dynamic_shape(what: str) -> Exception:
     )
 
 
+def is_channels_last(tensor: Any) -> bool:
+    fits = tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    return fits and not tensor.is_contiguous()
+
+
 def _key(value: Any, floats: bool) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta
+        return value.size(), value.stride(), value.dtype, value.is_meta
     if isinstance(value, list | tuple):
         return tuple([_key(item, floats) for item in value])
     if isinstance(value, torch.Generator) or (isinstance(value, float) and not floats):
@@ -159,6 +164,8 @@ def _summary(call: Call, result: Any) -> Any:
             return _Input(position)
     if call.operator.family in CONTIGUOUS_KERNELS:
         result = result.contiguous()
+    if call.operator.family == "convolution" and any(map(is_channels_last, call.inputs)):
+        result = result.contiguous(memory_format=torch.channels_last)  # as cuDNN makes it
     return _Layout(result.shape, result.stride(), result.dtype)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from jitalloc.recording.dry import hooks
 from jitalloc.recording.dry.log import Log, refusal
 from jitalloc.recording.dry.operators import Operators
-from jitalloc.recording.dry.storages import CUDA, META, block_of, on_gpu
+from jitalloc.recording.dry.storages import CUDA, META, block_of, label, on_gpu, tensors_in
 
 _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -79,6 +79,8 @@ class Functions(torch.overrides.TorchFunctionMode):
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
+        if function in _FROM_DATA and args and isinstance(args[-1], list | tuple):
+            args = (*args[:-1], _with_host_values(args[-1]))
         device = kwargs.get("device")
         if device is None and function in self._factories:
             device = hooks.default_device()
@@ -87,7 +89,7 @@ class Functions(torch.overrides.TorchFunctionMode):
         destination = self._destination(device)
         if not destination:
             return function(*args, **kwargs)
-        if function in _FROM_DATA and not isinstance(args[-1], Tensor):
+        if function in _FROM_DATA and not (args and isinstance(args[-1], Tensor)):
             return self._from_data(function, args, kwargs, device)
         return self._towards(destination, function, *args, **{**kwargs, "device": META})
 
@@ -151,8 +153,8 @@ class Functions(torch.overrides.TorchFunctionMode):
             if gradient is not None:
                 self._set_data(function, (gradient, gradient.to(data)), {})
                 tensor.grad = gradient
-        if isinstance(tensor, torch.nn.Parameter) and (block := block_of(tensor, self._log)):
-            self._log.label(block.id, "parameter")
+        if isinstance(tensor, torch.nn.Parameter):
+            label([tensor], "parameter", self._log)
 
     def _index(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         indices = args[1] if isinstance(args[1], tuple) else args[1:]
@@ -190,6 +192,13 @@ class Functions(torch.overrides.TorchFunctionMode):
 
 def _is_list_of_numbers(index: Any) -> bool:
     return isinstance(index, list) and bool(index) and all(isinstance(x, int) for x in index)
+
+
+def _with_host_values(data: Any) -> Any:
+    """PyTorch reads the tensors in a list of data where the dispatch mode cannot see it."""
+    if not any(map(on_gpu, tensors_in(data))):
+        return data
+    return hooks.map_only(Tensor, lambda tensor: tensor.detach().cpu(), data)
 
 
 def _as_device(device: Any) -> Any:

@@ -41,6 +41,9 @@ RUN_BACKWARD = _place("torch:autograd._engine_run_backward")
 GROUP_BY_DEVICE = _place("torch:_C._group_tensors_by_device_and_dtype")
 TRUNCATED_NORMAL = _place("torch:nn.init._no_grad_trunc_normal_")
 CONVERT_MODULE = _place("torch:nn.Module._apply")
+MEMORY_HISTORY = [
+    _place(f"torch:cuda.memory.{name}") for name in ("_record_memory_history", "_dump_snapshot")
+]
 START_CUDA = _place("torch:cuda._lazy_init")
 
 HigherOrderOperator = _find("torch:_ops.HigherOrderOperator")

@@ -17,6 +17,10 @@ from jitalloc.recording.dry.values import QUESTIONS, Values
 _READS = {"_local_scalar_dense", *QUESTIONS}
 _IN_PLACE_ON_CUDA = {"add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter"}
 """In backward, PyTorch runs these in place for real tensors and out of place for meta tensors."""
+_UNSEEN = (
+    "The GPU used tensors that were made on another thread or on the meta device. "
+    "Each is counted only from its first use."
+)
 
 
 class Operators(hooks.DispatchMode):
@@ -81,6 +85,10 @@ class Operators(hooks.DispatchMode):
             return call.run()
         if not self._is_for_gpu(call, blocks):
             return call.run()
+        for tensor, block in zip(call.inputs, blocks, strict=True):
+            if tensor.is_meta and not block and operator.reads_inputs and not on_gpu(tensor):
+                place(tensor, log)
+                log.note(_UNSEEN)
         if _leaves_gpu(call):
             self._log_uses(call, [])
             return self._read(call)

@@ -1,5 +1,6 @@
 """Follows forward, backward and optimizer steps, to number the steps and label the blocks."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,10 +13,10 @@ from torch.optim.optimizer import (
 
 from jitalloc.recording.dry import hooks
 from jitalloc.recording.dry.functions import Functions
-from jitalloc.recording.dry.log import Log
+from jitalloc.recording.dry.log import Log, refusal
 from jitalloc.recording.dry.operators import Operators
 from jitalloc.recording.dry.patches import Patches
-from jitalloc.recording.dry.storages import block_of, tensors_in
+from jitalloc.recording.dry.storages import label, on_gpu
 
 
 class Phases:
@@ -26,6 +27,7 @@ class Phases:
     ) -> None:
         self._log, self._functions, self._operators = log, functions, operators
         self._on_step = on_step
+        self._thread = threading.get_ident()
         self._in_module = False
         self._optimizer_depth = 0
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -39,13 +41,13 @@ class Phases:
         patches.enter_context(register_optimizer_step_post_hook(self._end_step))
 
     def _label(self, values: Iterable[Any], category: str) -> None:
-        with hooks.without_function_modes():
-            for tensor in tensors_in(*values):
-                if block := block_of(tensor, self._log):
-                    self._log.label(block.id, category)
+        label(values, category, self._log)
 
     def _call_module(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_module:
+        is_elsewhere = threading.get_ident() != self._thread
+        if is_elsewhere and any(map(on_gpu, module.parameters())):
+            raise refusal("a dry run follows only the thread that started it")
+        if self._in_module or is_elsewhere:
             return original(module, *args, **kwargs)
         self._label(module.parameters(), "parameter")
         self._label(module.buffers(), "unknown")

@@ -4,10 +4,12 @@ Such a storage is on the meta device and carries a `Block` as an attribute, so t
 it. A meta storage with no block is one that the program itself put on the meta device.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from jitalloc.recording.dry import hooks
 from jitalloc.recording.dry.log import NO_BLOCK, Log
 
 HOST = torch.device("cpu")
@@ -44,7 +46,8 @@ class Block:
 
 
 def on_gpu(tensor: Any) -> bool:
-    return tensor.is_meta and hasattr(tensor.untyped_storage(), "dry_run_block")
+    with hooks.without_function_modes():  # or a lazy parameter refuses to answer
+        return tensor.is_meta and hasattr(tensor.untyped_storage(), "dry_run_block")
 
 
 def block_of(tensor: Any, log: Log) -> Block | None:
@@ -68,6 +71,14 @@ def place(tensor: Any, log: Log) -> Block:
     storage = tensor.untyped_storage()
     storage.dry_run_block = Block(log, storage.nbytes())
     return storage.dry_run_block
+
+
+def label(values: Iterable[Any], category: str, log: Log) -> None:
+    """Give the category to the block of each GPU tensor among the values."""
+    with hooks.without_function_modes():
+        for tensor in tensors_in(*values):
+            if block := block_of(tensor, log):
+                log.label(block.id, category)
 
 
 def tensors_in(*values: Any) -> list[Any]:

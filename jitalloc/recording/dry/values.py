@@ -86,6 +86,8 @@ class Values:
                 block.values = None
         if call.operator.family == "_amp_foreach_non_finite_check_and_unscale_":
             blocks[-1].guess = False  # GradScaler finds no overflow, and so takes the step
+        elif call.operator.family == "_is_all_true" and not self.are_known(*made):
+            blocks[0].values, blocks[0].guess = None, True  # a distribution's arguments are valid
 
     def _compute(self, call: Call, made: list[Any]) -> bool:
         operator, changed = call.operator, made + call.written

@@ -204,3 +204,11 @@ def test_accumulated_gradients_are_added_in_place(torch):
 
     trace = traced(job)
     assert (bytes_of(trace, "gradient"), peak(trace) // 4000) == (4000, 3)
+
+
+def test_a_convolution_keeps_channels_last_and_copies_an_input_in_another_format(torch):
+    with dry_run() as run:
+        layer = torch.nn.Conv2d(2, 3, 3, bias=False).to("cuda", memory_format=torch.channels_last)
+        result = layer(x := ones(torch, 1, 2, 4, 4))
+    assert result.is_contiguous(memory_format=torch.channels_last)
+    assert changes(run.trace) == [216, x.nbytes, result.nbytes, x.nbytes, -x.nbytes]

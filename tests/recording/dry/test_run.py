@@ -2,6 +2,7 @@ import copy
 import inspect
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -258,3 +259,18 @@ def test_a_pytorch_that_lacks_a_hook_is_named_with_it(torch, monkeypatch):
     monkeypatch.delattr(torch._C, "_swap_tensor_impl")
     with pytest.raises(MissingExtra, match=r"torch._C._swap_tensor_impl, which PyTorch 2\.\d+"):
         runpy.run_path(hooks.__file__)
+
+
+def test_a_lazy_module_gets_its_weights_on_the_gpu(torch):
+    trace = traced(lambda: train(torch, torch.nn.LazyLinear(5, bias=False).cuda()))
+    assert bytes_of(trace, "parameter") == 10 * 5 * 4
+
+
+def test_gpu_work_on_another_thread_is_refused_or_noted(torch):
+    with dry_run() as run, ThreadPoolExecutor(1) as pool:
+        model, x = small_model(torch).cuda(), torch.ones(10, device="cuda")
+        with pytest.raises(StateError, match="only the thread that started it"):
+            pool.submit(model, x).result()
+        model(pool.submit(x.repeat, 7, 1).result())
+    assert 7 * 10 * 4 in allocations(run.trace)
+    assert any("another thread" in note for note in run.trace.origin.notes)

@@ -96,3 +96,17 @@ def test_the_programs_own_mistakes_are_still_pytorchs_errors(torch):
     with pytest.raises(RuntimeError) as caught, dry_run():
         torch.ones(2, 3, device="cuda") @ torch.ones(4, 5, device="cuda")
     assert not isinstance(caught.value, StateError)
+
+
+def test_a_tensor_can_be_made_from_a_list_of_losses(torch):
+    with dry_run() as run:
+        losses = [torch.randn((), device="cuda") for _ in range(3)]
+        assert torch.tensor(losses).tolist() == [1.0] * 3
+    assert sum(run.guesses.values()) == 3
+
+
+def test_the_arguments_of_a_distribution_are_guessed_to_be_valid(torch):
+    with dry_run() as run:
+        x = torch.randn(4, 8, device="cuda")
+        assert torch.distributions.Normal(x, x.exp()).log_prob(x).is_cuda
+    assert run.guesses

@@ -64,7 +64,7 @@ class _Idle(contextlib.nullcontext[None]):
 
 
 def install(patches: Patches, log: Log) -> None:
-    for module in (torch.cuda, torch.accelerator):
+    for module in (torch.cuda, torch.cuda.memory, torch.accelerator):
         for name, function in _functions(log).items():
             if hasattr(module, name):
                 patches.wrap(module, name, function)
@@ -76,6 +76,8 @@ def install(patches: Patches, log: Log) -> None:
     patches.answer(torch.backends.cudnn, "is_acceptable", False)
     for name in ("range_push", "range_pop", "mark"):
         patches.answer(torch.cuda.nvtx, name, None)
+    for place in hooks.MEMORY_HISTORY:
+        patches.answer(*place, None)
     patches.wrap(torch, "compile", functools.partial(_compile, log))
     patches.wrap(torch, "save", functools.partial(_save, log))
     patches.wrap(torch, "load", _load)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jitalloc.recording.dry.calls import CONTIGUOUS_KERNELS, Call
+from jitalloc.recording.dry.calls import CONTIGUOUS_KERNELS, Call, is_channels_last
 from jitalloc.recording.dry.log import Log
 from jitalloc.units import MiB
 
@@ -72,15 +72,9 @@ def _contiguous_copies(call: Call, result: Any) -> list[int]:
 def _cudnn_copies(call: Call, result: Any) -> list[int]:
     """cuDNN takes all images in one memory format: channels last, if any of them has it."""
     images = [tensor for tensor in call.inputs if tensor.dim() == call.inputs[0].dim()]
-    last = [
-        image.dim() == 4 and image.is_contiguous(memory_format=torch.channels_last)
-        for image in images
-    ]
-    if any(
-        is_last and not image.is_contiguous() for image, is_last in zip(images, last, strict=True)
-    ):
-        return [image.nbytes for image, is_last in zip(images, last, strict=True) if not is_last]
-    return [image.nbytes for image in images if not image.is_contiguous()]
+    last = any(map(is_channels_last, images))
+    layout = torch.channels_last if last else torch.contiguous_format
+    return [image.nbytes for image in images if not image.is_contiguous(memory_format=layout)]
 
 
 def _converted_input(call: Call, result: Any) -> list[int]:
