@@ -46,7 +46,7 @@ def test_each_answer_is_a_command(answer):
     assert answer(f"explain {TORCH} --capacity 1000MiB")["cause"] == "fragmentation"
     assert answer(f"min-capacity {TORCH} --stream")["min_capacity"] == 1200 * MiB
     assert answer(f"tune {TORCH}")["candidates"][0]["capacity"] == 616 * MiB
-    assert len(answer("compare run.csv")["runs"]) == len(MODELS)
+    assert len(answer("compare run.csv --policy all")["runs"]) == len(MODELS)
     grid = "--set max_split_size_mb=64 --set max_split_size_mb=999 --capacity 1GiB --capacity 2GiB"
     runs = answer(f"sweep {TORCH} {grid}")["runs"]
     assert [run["failure_count"] for run in runs] == [0, 0, 1, 0]

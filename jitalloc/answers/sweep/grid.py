@@ -11,7 +11,7 @@ from jitalloc.answers.sweep.jobs import Job
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.formats import is_one_trace, read_traces
 from jitalloc.policies.policy import Policy
-from jitalloc.policies.registry import MODELS
+from jitalloc.policies.registry import BUILT_IN, MODELS
 from jitalloc.policies.registry import policy as as_policy
 from jitalloc.replay.measures import Measures
 from jitalloc.replay.question import Question, as_capacity, ask
@@ -20,6 +20,8 @@ from jitalloc.traces.trace import Events
 from jitalloc.traces.workloads import Workload
 
 MAX_SEEDS = 1_000_000
+USUAL = ("paddle-buddy", "paddle-auto-growth", "torch-caching", "bfc", "tlsf", "binary-buddy")
+"""The built-ins that a sweep takes by default. The list is fixed, so that its cost is too."""
 
 
 class Point(NamedTuple):
@@ -43,16 +45,19 @@ class Grid:
         measures: Measures,
     ) -> None:
         questions = _named(traces)
-        chosen = [as_policy(name) for name in listed(MODELS if policies is None else policies)]
+        names = None if policies is None else listed(policies)
+        chosen = {name: _policies(names, question) for name, question in questions.items()}
         limits = [as_capacity(capacity) for capacity in listed(capacities)]
         changes = combinations(settings)
         self._seeds = None if seeds is None else _seeds(seeds, questions.values())
         self.traces: list[Events] = []
         self.points: list[Point] = []
-        shown = dict.fromkeys(_known_settings(chosen, settings))
+        shown = dict.fromkeys(_known_settings([*itertools.chain(*chosen.values())], settings))
         for name, question in questions.items():
             cases = [
-                case for policy in chosen for case in _cases(question, policy, changes, limits)
+                case
+                for policy in chosen[name]
+                for case in _cases(question, policy, changes, limits)
             ]
             shown |= dict.fromkeys(key for policy, _ in cases for key in policy.changed)
             for seed, trace in self._seeded(question.trace):
@@ -94,6 +99,17 @@ def _named(traces: Any) -> dict[str, Question]:
     return named
 
 
+def _policies(given: list[Any] | None, question: Question) -> list[Policy]:
+    if given is None:
+        own = question.named.name
+        given = [k for k, model in MODELS.items() if k in (*USUAL, own) or model not in BUILT_IN]
+    elif given == ["all"] and "all" not in MODELS:
+        given = list(MODELS)
+    if not given:
+        raise ArgumentError("a sweep needs at least one policy")
+    return [as_policy(name) for name in given]
+
+
 def _seeds(seeds: Any, questions: Iterable[Question]) -> list[int]:
     if not any(isinstance(question.trace, Workload) for question in questions):
         raise ArgumentError("only a workload takes seeds, and none of these traces is one")
@@ -112,8 +128,6 @@ def _own_name(policy: Policy, spelling: str) -> str | None:
 
 def _known_settings(policies: list[Policy], spellings: Iterable[str]) -> Iterator[str]:
     """Their names without upstream's prefix. Each must belong to one of the policies."""
-    if not policies:
-        raise ArgumentError("a sweep needs at least one policy")
     for spelling in spellings:
         names = [name for policy in policies if (name := _own_name(policy, spelling))]
         if not names:

@@ -36,7 +36,8 @@ def sweep(
 
     `traces` is one trace, a list, or a dict by name. Each workload takes each of the `seeds`; a
     number n means `range(n)`. Each policy takes every combination of the `settings` that it has.
-    `measure` is as for `simulate`, and adds columns.
+    `measure` is as for `simulate`, and adds columns. `policies` may be `"all"`; by default they
+    are those of deep-learning frameworks, `tlsf`, `binary-buddy`, the trace's own, and the user's.
 
     Runs go to `workers` threads, or to a `concurrent.futures` executor on this machine, or to a
     Dask client. A run that raises or kills its worker gets an `error` and costs no other row. Rows
@@ -75,7 +76,7 @@ def compare(
     capacity: Size | None = None,
     **options: Any,
 ) -> "pyarrow.Table":
-    """One trace under several policies, by default all of them. `options` are those of `sweep`."""
+    """One trace under several policies. The default ones and the `options` are those of `sweep`."""
     if "capacities" in options:
         raise ArgumentError("compare takes one capacity; sweep takes several")
     return sweep(trace, policies, [capacity], **options)

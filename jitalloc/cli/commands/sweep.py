@@ -15,7 +15,7 @@ from jitalloc.units import format_size
 
 def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:
     options.file(parser, count)
-    options.policy(parser, "append", "all")
+    options.policy(parser, "append", "six of them and the trace's own; all takes every one")
     options.capacity(parser, "append")
     parser.add_argument(
         "--measure",

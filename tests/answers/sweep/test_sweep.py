@@ -9,10 +9,12 @@ import jitalloc as ja
 from jitalloc.answers.sweep import jobs, workers
 from jitalloc.answers.sweep.batches import batches
 from jitalloc.cli import main
+from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.registry import MODELS
 from tests.conftest import ROOT, absent
 from tests.events import trace_of
 from tests.manual import example_policy
+from tests.released import frozen
 
 TRACE = ja.workloads.steady(5000, live=100)
 POLICIES = ["paddle-buddy", "bfc"]
@@ -42,8 +44,21 @@ def test_there_is_a_row_for_each_run_with_the_lower_bound_beside_it():
         assert (row["lower_bound"], row["error"]) == (ja.simulate(trace).peak_requested, None)
 
 
-def test_compare_takes_every_policy_by_default():
-    assert ja.compare(TRACE)["policy"].to_pylist() == list(MODELS)
+def test_compare_takes_every_policy_when_asked():
+    assert ja.compare(TRACE, "all")["policy"].to_pylist() == list(MODELS)
+
+
+def test_the_default_policies_are_the_first_releases_the_traces_own_and_the_users(monkeypatch):
+    monkeypatch.setattr(workers, "run_job", lambda trace, job: {})
+    monkeypatch.setattr(jobs.Job, "compile", lambda job: None)
+    for name in set(MODELS) - set(BUILT_IN_NAMES):
+        monkeypatch.delitem(MODELS, name)
+    monkeypatch.setitem(MODELS, "worst-fit", None)
+    exec(example_policy(), {"__name__": "__main__"})
+    rows = ja.sweep({"any": TRACE, "malloc": ROOT / "tests/data/traces/calls.mtrace"}).to_pylist()
+    usual = {*frozen.table("settings"), "worst-fit"}
+    assert {row["policy"] for row in rows if row["trace"] == "any"} == usual
+    assert {row["policy"] for row in rows if row["trace"] == "malloc"} == usual | {"glibc"}
 
 
 def test_a_setting_that_no_policy_has_is_refused():
