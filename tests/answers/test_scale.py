@@ -155,7 +155,7 @@ def test_a_function_that_follows_a_law_is_called_only_five_times():
 
 
 def test_a_short_search_says_that_it_did_not_try_everything(monkeypatch):
-    monkeypatch.setattr(job, "_PREDICTED_EVENTS", 0)
+    monkeypatch.setattr(job, "_PREDICTED", job.Budget(0, 8))
     scaled = ja.scale({n: trace_of(f"a={2 * n} -a b={n} c={2 * n}", unit=MiB) for n in (2, 4)})
     found = scaled.largest(3000 * MiB, "torch-caching")
     assert not found.proven

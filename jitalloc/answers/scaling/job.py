@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.answers.scaling.largest import MAX_JOB_SIZE, Largest, Limits, search
+from jitalloc.answers.scaling.largest import MAX_JOB_SIZE, Budget, Largest, Limits, search
 from jitalloc.answers.scaling.laws import LAWS
 from jitalloc.answers.scaling.prediction import Prediction, TooLarge
 from jitalloc.errors import ArgumentError, OutOfMemory, TraceError
@@ -21,8 +21,8 @@ from jitalloc.support.text import Answer, Section, Table
 from jitalloc.traces.trace import Trace
 from jitalloc.units import Size
 
-_PREDICTED_EVENTS, _CALLED_EVENTS = 10_000_000, 300_000
-"""How many events a scan of sizes may replay. A function's events cost far more to make."""
+_PREDICTED, _CALLED = Budget(10_000_000, 2048), Budget(100_000, 48)
+"""A function's traces cost far more to make than predicted ones."""
 _PROBES = (2, 3, 4)
 """The multiples of the step at which a function is first called, to fit a prediction."""
 _KEPT_CALLS = 16
@@ -73,7 +73,7 @@ class _Recorded(ScaledJob):
         return self._prediction.at(size)
 
     def _largest(self, limits: Limits) -> Largest:
-        found = search(self._prediction.at, limits, _PREDICTED_EVENTS)
+        found = search(self._prediction.at, limits, _PREDICTED)
         found.notes += self._prediction.remarks(found)
         return found
 
@@ -118,7 +118,7 @@ class _Called(ScaledJob):
     def _largest(self, limits: Limits) -> Largest:
         with contextlib.suppress(_Mispredicted):
             return self._largest_predicted(limits)
-        found = search(self._called, limits, _CALLED_EVENTS)
+        found = search(self._called, limits, _CALLED)
         found.notes += [
             "The search assumes that live data never falls as the size rises.",
             *self._called(int(found)).origin.remarks(),
@@ -133,7 +133,7 @@ class _Called(ScaledJob):
         probes = {size: self._called(size) for size in sizes}
         try:
             prediction = Prediction(probes)
-            found = search(prediction.at, limits, _PREDICTED_EVENTS)
+            found = search(prediction.at, limits, _PREDICTED)
             checked = range(found, min(found + limits.step, limits.most) + 1, limits.step)
             predicted = {size: prediction.at(size) for size in checked}
         except (TraceError, OutOfMemory, TooLarge):

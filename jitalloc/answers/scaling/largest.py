@@ -23,7 +23,7 @@ from jitalloc.traces.trace import Trace
 from jitalloc.units import format_size
 
 MAX_JOB_SIZE = 1 << 40
-_LEAST_RUNS, _MOST_RUNS = 8, 2048
+_LEAST_RUNS = 8
 _SHOWN = 12
 
 
@@ -45,8 +45,14 @@ class Limits(NamedTuple):
     most: int
 
 
-def search(trace_at: Callable[[int], Trace], limits: Limits, budget: int) -> Largest:
-    """Each of the two scans stops trying every size once it has replayed `budget` events."""
+class Budget(NamedTuple):
+    """What each of the two scans may replay. Past either limit it stops trying every size."""
+
+    events: int
+    runs: int
+
+
+def search(trace_at: Callable[[int], Trace], limits: Limits, budget: Budget) -> Largest:
     capacity, policy, step, most = limits
     sizes = range(step, most + 1, step)
     with progress("searching sizes", None) as advance:
@@ -69,7 +75,8 @@ def search(trace_at: Callable[[int], Trace], limits: Limits, budget: int) -> Lar
         if not possible:
             need = format_size(live_peak(trace_at(step)).size)
             raise OutOfMemory(f"even size {step} has {need} of live data: {_no_size(capacity)}")
-        runs = int(np.clip(budget // max(len(trace_at(possible[-1])), 1), _LEAST_RUNS, _MOST_RUNS))
+        events = max(len(trace_at(possible[-1])), 1)
+        runs = min(max(budget.events // events, _LEAST_RUNS), budget.runs)
         best = next((size for size in possible[::-1][:runs] if not fails(size)), 0)
         proven = bool(best) or len(possible) <= runs
         if not proven:
