@@ -127,7 +127,8 @@ def like(trace: Events, events: int = 1_000_000, seed: int = 0) -> "Workload":
 
 def _churn(name: str, events: int, seed: int, live: int, sizes: Distribution) -> "Workload":
     live = whole_number(live, "live", 1, _MAX_LIVE)
-    return Workload(name, events, seed, partial(generators.churn, live, _Draw("size", sizes)))
+    generate = partial(generators.churn, live, _Draw("size", sizes), whole_number(events, "events"))
+    return Workload(name, events, seed, generate)
 
 
 def _log_uniform(sizes: tuple[Size, Size]) -> Distribution:

@@ -38,14 +38,17 @@ def _free(out: Columns, at: int, slot: int) -> int:
     return at + 1
 
 
-def churn(live: int, sizes: Draw, rng: np.random.Generator) -> Batches:
+def churn(live: int, sizes: Draw, events: int, rng: np.random.Generator) -> Batches:
     for first in range(0, live, CHUNK):
         slot = np.arange(first + 1, min(first + CHUNK, live) + 1, dtype=np.uint32)
         yield np.full(len(slot), OP_ALLOC, np.uint8), slot, sizes(rng, len(slot)), live + 1
+    pairs = min(CHUNK // 2, events)
     while True:
-        out = _columns(CHUNK)
-        _replace(out, rng.integers(1, live + 1, CHUNK // 2), sizes(rng, CHUNK // 2))
-        yield _batch(out, CHUNK, live + 1)
+        out = _columns(2 * pairs)
+        # All slots are drawn even for a short workload, so that it is the start of a longer one.
+        slots = rng.integers(1, live + 1, CHUNK // 2)[:pairs]
+        _replace(out, slots, sizes(rng, pairs))
+        yield _batch(out, 2 * pairs, live + 1)
 
 
 @entry
