@@ -196,10 +196,10 @@ def test_traffic_against_a_replay(workload, eviction, report):
     trace = getattr(ja.workloads, workload)(1_000_000).load()
     budget = ja.simulate(trace).peak_requested // 2
     ours, replay = in_turns(
-        lambda: timed(lambda: swap_traffic(trace, [budget], eviction=eviction)),
+        lambda: timed(lambda: ja.swap_traffic(trace, [budget], eviction=eviction)),
         lambda: timed(lambda: ja.simulate(trace)),
     )
-    assert swap_traffic(trace, [budget], eviction=eviction)["bytes_written"][0].as_py() > 0
+    assert ja.swap_traffic(trace, [budget], eviction=eviction)["bytes_written"][0].as_py() > 0
     what = f"swap_traffic, {eviction}, of a million events of {workload} in half their peak"
     report(what, ours=ours, peer=replay, peer_name="a replay")
     assert ours / replay <= 20

@@ -69,20 +69,20 @@ def test_the_traffic_equals_plain_pythons(program, with_uses, eviction):
     trace, script = recorded(program, with_uses)
     budgets = [20, 12, 16, 30]
     expected = [plain_traffic(script, budget, eviction) for budget in budgets]
-    assert swap_traffic(trace, budgets, eviction=eviction).to_pylist() == expected
+    assert ja.swap_traffic(trace, budgets, eviction=eviction).to_pylist() == expected
 
 
 def test_the_traffic_does_not_depend_on_where_compiled_calls_end(monkeypatch):
     trace = ja.workloads.steady(2000, live=50).load()
-    whole = swap_traffic(trace)
+    whole = ja.swap_traffic(trace)
     monkeypatch.setattr(accesses, "_CHUNK", 7)
-    assert swap_traffic(trace) == whole
+    assert ja.swap_traffic(trace) == whole
 
 
 def test_furthest_use_keeps_what_lru_evicts_and_the_time_follows_the_bandwidth():
     trace = trace_of("a=4 b=2 c=2 -a -c -b", 1)
     furthest, lru = (
-        swap_traffic(trace, 6, eviction=eviction, bandwidth="2B/s").to_pylist()
+        ja.swap_traffic(trace, 6, eviction=eviction, bandwidth="2B/s").to_pylist()
         for eviction in ("furthest", "lru")
     )
     assert furthest == [{"budget": 6, "bytes_read": 2, "bytes_written": 2, "seconds": 2}]
@@ -90,13 +90,13 @@ def test_furthest_use_keeps_what_lru_evicts_and_the_time_follows_the_bandwidth()
 
 
 def test_the_budgets_default_to_eighths_of_the_peak_that_hold_the_largest_block():
-    table = swap_traffic(trace_of("a=30 b=30 c=20 -a", 1))
+    table = ja.swap_traffic(trace_of("a=30 b=30 c=20 -a", 1))
     assert table["budget"].to_pylist() == [30, 40, 50, 60, 70, 80]
     assert table["bytes_written"][-1].as_py() == 0 < table["bytes_written"][-2].as_py()
 
 
 def test_a_budget_below_the_largest_block_has_no_figures_and_a_note():
-    table = swap_traffic(trace_of("a=4 b=2", 1), [3, 4])
+    table = ja.swap_traffic(trace_of("a=4 b=2", 1), [3, 4])
     assert table["bytes_written"].to_pylist() == [None, 4]
     assert b"below the largest block, 4 B" in table.schema.metadata[b"notes"]
 
@@ -104,14 +104,14 @@ def test_a_budget_below_the_largest_block_has_no_figures_and_a_note():
 def test_only_a_trace_without_uses_is_said_to_give_a_floor():
     for with_uses in (False, True):
         trace, _ = recorded([("alloc", 1), ("read", 0)], with_uses)
-        assert (b"a floor" in swap_traffic(trace).schema.metadata[b"notes"]) != with_uses
+        assert (b"a floor" in ja.swap_traffic(trace).schema.metadata[b"notes"]) != with_uses
 
 
 def test_an_allocation_that_failed_in_the_recording_moves_nothing():
     trace = trace_of("a=4 b=100", 1)
     recording = Recording("bfc", failures=np.array([(1, 0)], FAILURE))
     trace.origin = replace(trace.origin, recording=recording)
-    assert swap_traffic(trace, 4)["bytes_written"].to_pylist() == [0]
+    assert ja.swap_traffic(trace, 4)["bytes_written"].to_pylist() == [0]
 
 
 @pytest.mark.parametrize("use", [(0, 0), (2, 0), (2, 1), (3, 2), (1, -1)])
@@ -119,7 +119,7 @@ def test_a_use_of_no_live_block_is_refused(use):
     trace = trace_of("a=4 -a", 1)
     trace.origin = replace(trace.origin, uses=np.array([(*use, False)], USE))
     with pytest.raises(ja.TraceError, match=r"use 0: event .* has no live block"):
-        swap_traffic(trace)
+        ja.swap_traffic(trace)
 
 
 @pytest.mark.parametrize(
@@ -127,18 +127,18 @@ def test_a_use_of_no_live_block_is_refused(use):
 )
 def test_a_bad_argument_is_named_before_the_trace_is_read(options):
     with pytest.raises(ja.ArgumentError, match=next(iter(options)).removesuffix("s")):
-        swap_traffic("no such file", **options)
+        ja.swap_traffic("no such file", **options)
 
 
 def test_a_path_and_a_stream_give_the_traffic_of_their_trace(tmp_path):
     trace, path = trace_of("a=4 b=2 c=2 -a -c -b", 1), tmp_path / "run.csv"
     trace.write(path)
-    assert swap_traffic(path) == swap_traffic(ja.stream_trace(path)) == swap_traffic(trace)
+    assert ja.swap_traffic(path) == ja.swap_traffic(ja.stream_trace(path)) == ja.swap_traffic(trace)
 
 
 def test_the_curve_has_a_point_for_each_budget_that_works():
     ax = pytest.importorskip("matplotlib.figure").Figure().subplots()
-    swap_traffic(trace_of("a=4 b=2 c=2 -a -c -b", 1024), ["8KiB", "6KiB", 1], ax=ax)
+    ja.swap_traffic(trace_of("a=4 b=2 c=2 -a -c -b", 1024), ["8KiB", "6KiB", 1], ax=ax)
     assert ax.lines[0].get_xydata().tolist() == [[6, 4], [8, 0]]
     assert ax.get_ylabel() == "read and written (at least, KiB)"
 
