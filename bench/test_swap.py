@@ -12,7 +12,6 @@ import pytest
 import jitalloc as ja
 from bench.release import in_turns_with_release
 from bench.timing import best_of
-from jitalloc import swap_traffic
 from jitalloc.pools import CachePool
 from jitalloc.units import MiB
 from tests.conftest import ROOT

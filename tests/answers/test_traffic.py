@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jitalloc as ja
-from jitalloc import swap_traffic
 from jitalloc.cli import main
 from jitalloc.swap import accesses
 from jitalloc.traces.origin import FAILURE, USE, Recording
