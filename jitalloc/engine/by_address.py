@@ -52,10 +52,14 @@ def first_fit(heap: Heap, pool: int, size: int, start: int = 0) -> int:
             cell, passed = heap.path[level], True
     if not fitting:
         return NONE
-    for _ in range(level):
-        node = heap.cell_row[node + lowest_bit(fitting)]
+    heap.path_root = heap.tree[pool]
+    while True:
+        heap.path[level] = cell = node + lowest_bit(fitting)
+        if level == 0:
+            return heap.cell_row[cell]
+        node, level = heap.cell_row[cell], level - 1
+        _prefetch(heap, node)
         fitting = vectors.at_least(heap.cell_size, node, size)
-    return heap.cell_row[node + lowest_bit(fitting)]
 
 
 @kernel
@@ -108,17 +112,36 @@ def last_byte(heap: Heap, block: int) -> int:
 def cell_of(heap: Heap, pool: int, address: int) -> int:
     """The last leaf cell at or below an address, or else the first of its leaf.
 
-    `heap.path` gets the cell that was taken at each level, from the leaf's at 0.
+    `heap.path` gets the cell that was taken at each level, from the leaf's at 0. A search, the
+    removal of its block and the indexing of the rest share a leaf, so the last one is tried first.
     """
-    node, cell = heap.tree[pool], NONE
+    node, leaf = heap.tree[pool], heap.path[0] & ~_END
+    cell = NONE
+    if heap.path_root == node and heap.cell_address[leaf] <= address:
+        cell = _cell_in(heap, leaf, address)
+        if heap.cell_size[cell + 1] != 0 or heap.cell_address[cell] == address:
+            heap.path[0] = cell
+            return cell
+    heap.path_root = node
     for level in range(heap.tree_height[pool], -1, -1):
-        prefetch(heap.cell_row, node)
-        prefetch(heap.cell_size, node)
-        prefetch(heap.cell_size, node + _HALF)
-        cell = node + lowest_bit(vectors.at_least(heap.cell_address, node, address + 1) >> 1)
-        heap.path[level] = cell
+        _prefetch(heap, node)
+        heap.path[level] = cell = _cell_in(heap, node, address)
         node = heap.cell_row[cell]
     return cell
+
+
+@inlined
+def _cell_in(heap: Heap, node: int, address: int) -> int:
+    return node + lowest_bit(vectors.at_least(heap.cell_address, node, address + 1) >> 1)
+
+
+@inlined
+def _prefetch(heap: Heap, node: int) -> None:
+    """Fetch all of a node's cache lines at once."""
+    prefetch(heap.cell_row, node)
+    for half in (node, node + _HALF):
+        prefetch(heap.cell_address, half)
+        prefetch(heap.cell_size, half)
 
 
 @inlined
@@ -152,7 +175,7 @@ def _delete(heap: Heap, cell: int) -> None:
 def _split_path(heap: Heap, pool: int) -> None:
     """Halve each full node on `heap.path`, from the leaf up."""
     out_of_line()
-    sizes, level = heap.cell_size, 0
+    sizes, level, heap.path_root = heap.cell_size, 0, NONE
     while _is_full(heap, heap.path[level]):
         node, upper = heap.path[level] & ~_END, _new_node(heap)
         for at in range(_HALF):
@@ -188,3 +211,4 @@ def _new_node(heap: Heap) -> int:
 @inlined
 def _recycle(heap: Heap, node: int) -> None:
     heap.cell_row[node], heap.spare_node = heap.spare_node, node
+    heap.path_root = NONE

@@ -97,7 +97,7 @@ def _inspect(pointer: int) -> int:
         sound &= heap.owned[block] == 0
         heap.owned[block] = heap.size[block]
     for at in range(min(heap.written_count, _MOST_WRITTEN)):
-        sound &= _is_sound(heap, heap.written[at])
+        sound &= _is_sound(heap, heap.written[at], _OWN_LISTS)
     heap.written_count = 0
     if not sound:
         heap.suspect = True
@@ -106,7 +106,7 @@ def _inspect(pointer: int) -> int:
 
 
 @inlined
-def _is_sound(heap: Heap, block: int) -> bool:
+def _is_sound(heap: Heap, block: int, own_lists: bool) -> bool:
     state = heap.state[block]
     if heap.owned[block] != (heap.size[block] if state in (USED, HUGE) else 0):
         return False
@@ -119,7 +119,7 @@ def _is_sound(heap: Heap, block: int) -> bool:
     if heap.segment_pool[heap.segment[block]] >= heap.lengths[_TREE]:
         return False
     if state in (FREE, HOLE):
-        return _is_filed(heap, block) if heap.bin[block] else _OWN_LISTS
+        return _is_filed(heap, block) if heap.bin[block] else own_lists
     return heap.bin[block] == 0
 
 

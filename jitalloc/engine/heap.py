@@ -138,6 +138,7 @@ class Heap(Struct):
     cells = Counter()
     cell_rows = Counter()
     spare_node = Counter()
+    path_root = Counter()  # the tree that `path` leads down; NONE once a tree has changed shape
     lanes = Counter()
     lane_rows = Counter()
     slots = Counter()

@@ -206,7 +206,8 @@ class Run:
             heap.event_lane, heap.lane_mask = lane[rows], -1
         heap.event_call, heap.call_mask = _optional(chunk, "call", rows)
         heap.event_alignment, heap.alignment_mask = _optional(chunk, "alignment", rows)
-        heap.record = table = np.empty((len(op) * record, len(RECORD)), np.int64)
+        table = np.empty((len(op) * record, len(RECORD)), np.int64)
+        heap.record = table.reshape(-1)
         heap.first_event, heap.event, heap.end = self.events, 0, len(op)
         return table
 

@@ -110,3 +110,19 @@ def test_with_the_jit_disabled_all_runs_as_plain_python_that_a_debugger_can_ente
     plain, frame = done.stdout.splitlines()
     assert (frame, done.stderr) == ("allocate 777 1000", "")
     assert json.loads(plain) == figures()
+
+
+RECORDED = """
+import jitalloc as ja, jitalloc.replay.run
+checks, check = [], jitalloc.replay.run.check
+jitalloc.replay.run.check = lambda heap: checks.append(check(heap))
+churn = ja.workloads.steady(150, live=30)
+for policy in ("glibc", "slab", "torch-caching expandable_segments:True"):
+    ja.simulate(churn, policy, "60MiB", check=True, record=True)
+print(ja.simulate("tests/data/traces/bfc-dump.log", check=True).start, len(checks))
+"""
+
+
+def test_own_lists_holes_and_a_recorded_start_raise_no_false_alarm():
+    """Plain Python, since it would take minutes to compile each of these policies again."""
+    assert python("-c", RECORDED, cwd=ROOT, NUMBA_DISABLE_JIT=1).stdout == "recorded 4\n"

@@ -3,6 +3,7 @@
 from jitalloc.compiled.jit import inlined, kernel
 from jitalloc.kit import (
     CALLOC,
+    MMAP,
     NONE,
     OVERHEAD,
     USED,
@@ -37,13 +38,12 @@ from jitalloc.policies.model import Settings
 from jitalloc.units import MAX_SIZE
 
 _CACHE_REQUEST = 640
-_MMAP = 3
 
 
 @inlined
 def allocate(heap: Heap, settings: Settings, request: int, lane: int) -> int:
     thread, size = lane * LANE_WORDS, chunk_size(request)
-    if rarely(call_of(heap) == _MMAP):
+    if rarely(call_of(heap) == MMAP):
         return map_directly(heap, request)
     if rarely(alignment_of(heap) > HEADER):
         return _allocate_aligned(heap, settings, thread, request, alignment_of(heap))
