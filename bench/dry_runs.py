@@ -12,29 +12,20 @@ from unittest import mock
 import torch
 
 import jitalloc as ja
-from jitalloc.recording.dry.run import dry_run
 
 
 def mem_tracker_peak(job):
-    """The peak bytes that MemTracker finds for a job on fake CPU tensors, as its manual has it."""
+    """The peak bytes that MemTracker finds for a job on fake CPU tensors.
+
+    Its table of modules is switched off. That table refuses a second forward pass, and is slow.
+    """
     from torch._subclasses import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
+    from torch.distributed._tools.mod_tracker import ModTracker
 
-    tracker, depth = MemTracker(), 0
-    call = torch.nn.Module.__call__
-
-    def call_module(module, *args, **kwargs):
-        nonlocal depth
-        if not depth:
-            tracker.reset_mod_stats()  # it refuses a second forward pass without this
-        depth += 1
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            depth -= 1
-
+    tracker = MemTracker()
     with (
-        mock.patch.object(torch.nn.Module, "__call__", call_module),
+        mock.patch.object(ModTracker, "register_user_hooks"),
         mock.patch.object(torch.nn.Module, "to", lambda module, device: module),
         mock.patch.object(torch.nn.init, "trunc_normal_", lambda tensor, **_: tensor),
         FakeTensorMode(),
@@ -45,7 +36,7 @@ def mem_tracker_peak(job):
 
 
 def dry_run_peak(job):
-    with dry_run() as run:
+    with ja.dry_run() as run:
         job("cuda")
     return ja.simulate(run.trace).peak_requested
 

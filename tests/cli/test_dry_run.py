@@ -59,7 +59,7 @@ def test_the_status_says_whether_the_script_fits(script, capacity, status):
         ("import torch\ntorch.rand(2).cuda().nonzero()", [], "train.py:2 in <module>: the shape"),
         ("def (", [], "train.py raised SyntaxError"),
         ("raise SystemExit(3)", [], "train.py exited with 3"),
-        ("1 / 0", ["--capacity", "A1000"], "unknown capacity or card"),
+        ("1 / 0", ["--capacity", "A1000"], "unknown card"),
         ("1 / 0", ["--steps", "0"], "steps must be"),
         ("1 / 0", ["-o", "train.py"], "is the input"),
     ],

@@ -79,24 +79,25 @@ class Operators(hooks.DispatchMode):
         for tensor, block in zip(call.inputs, blocks, strict=True):
             if block and type(tensor) is torch.nn.Parameter:
                 log.label(block.id, "parameter")
-        if operator.name == "lift_fresh":  # the result of `new_tensor`, or a list used as an index
-            return self._place_results(call, call.run())[0]
-        if operator.is_view:
+        if operator.name == "lift_fresh":  # a tensor that PyTorch has made from a list
+            self._place(call.inputs)
+        if operator.is_view or not self._is_for_gpu(call, blocks):
             return call.run()
-        if not self._is_for_gpu(call, blocks):
-            return call.run()
-        for tensor, block in zip(call.inputs, blocks, strict=True):
-            if tensor.is_meta and not block and operator.reads_inputs and not on_gpu(tensor):
-                place(tensor, log)
-                log.note(_UNSEEN)
+        if operator.reads_inputs and not all(blocks) and self._place(call.inputs):
+            log.note(_UNSEEN)
+        return self._run_on_gpu(call)
+
+    def _run_on_gpu(self, call: Call) -> Any:
         if _leaves_gpu(call):
             self._log_uses(call, [])
             return self._read(call)
-        result, made = self._place_results(call, self._shape(call))
+        result = self._shape(call)
+        mask_first = call.operator.name == "native_dropout"  # as CUDA's kernel makes them
+        made = self._place(tensors_in(result)[:: -1 if mask_first else 1])
         self._log_uses(call, made)
         self._scratch.take(call, result, self.backward_depth > 0)
         self._values.update(call, made)
-        if operator.family in _IN_PLACE_ON_CUDA and log.phase == "backward" and made:
+        if call.operator.family in _IN_PLACE_ON_CUDA and self._log.phase == "backward" and made:
             self._offer_operand(call, made[0])
         return result
 
@@ -121,16 +122,14 @@ class Operators(hooks.DispatchMode):
             return self._values.shaped_by_data(call)
         return self._runner.run(call)
 
-    def _place_results(self, call: Call, result: Any) -> tuple[Any, list[Any]]:
-        """Put the new storages of a result on the GPU. Returns it, and the tensors that had one."""
-        made, results = [], tensors_in(result)
-        if call.operator.name == "native_dropout":
-            results.reverse()  # CUDA makes the mask first
-        for tensor in results:
+    def _place(self, tensors: list[Any]) -> list[Any]:
+        """Put on the GPU those of the meta tensors that are not there yet, and return them."""
+        made = []
+        for tensor in tensors:
             if tensor.is_meta and not on_gpu(tensor):
                 place(tensor, self._log)
                 made.append(tensor)
-        return result, made
+        return made
 
     def _log_uses(self, call: Call, made: list[Any]) -> None:
         written = {block_of(tensor, self._log) for tensor in made + call.written}

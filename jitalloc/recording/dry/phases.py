@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Phases:
         self._in_module = False
         self._optimizer_depth = 0
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The number of the step that each optimizer last ended."""
+        """The step that was in progress when each optimizer last returned."""
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.nn.Module, "__call__", self._call_module)
@@ -40,17 +40,14 @@ class Phases:
         patches.enter_context(register_optimizer_step_pre_hook(self._start_step))
         patches.enter_context(register_optimizer_step_post_hook(self._end_step))
 
-    def _label(self, values: Iterable[Any], category: str) -> None:
-        label(values, category, self._log)
-
     def _call_module(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_elsewhere = threading.get_ident() != self._thread
         if is_elsewhere and any(map(on_gpu, module.parameters())):
             raise refusal("a dry run follows only the thread that started it")
         if self._in_module or is_elsewhere:
             return original(module, *args, **kwargs)
-        self._label(module.parameters(), "parameter")
-        self._label(module.buffers(), "unknown")
+        label(module.parameters(), "parameter", self._log)
+        label(module.buffers(), "unknown", self._log)
         self._in_module = True
         try:
             with self._log.in_phase("forward"):
@@ -83,8 +80,8 @@ class Phases:
 
     def _start_step(self, optimizer: Any, *_: Any) -> None:
         for group in optimizer.param_groups:
-            self._label(group["params"], "parameter")
-            self._label([parameter.grad for parameter in group["params"]], "gradient")
+            label(group["params"], "parameter", self._log)
+            label([parameter.grad for parameter in group["params"]], "gradient", self._log)
         self._optimizer_depth += 1
         self._log.phase = "optimizer"
 
@@ -96,8 +93,10 @@ class Phases:
         log.phase = "backward" if self._operators.backward_depth else "forward"
         log.label_survivors("optimizer", "optimizer")
         for state in optimizer.state.values():
-            self._label(state.values() if isinstance(state, dict) else [state], "optimizer")
-        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        if self._steps[optimizer] > log.step:  # several optimizers share one step
+            label(state.values() if isinstance(state, dict) else [state], "optimizer", self._log)
+        # Of several optimizers in one loop, only the first ends a step.
+        ends_step = self._steps.get(optimizer, 0) == log.step
+        self._steps[optimizer] = log.step + 1 if ends_step else log.step
+        if ends_step:
             log.step += 1
             self._on_step()

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 import jitalloc as ja
-from jitalloc.recording.dry.run import dry_run
 from tests.recording.dry.common import peak
 
 VOCABULARY, BATCH = 10_000, 4
@@ -247,7 +246,7 @@ class Case(NamedTuple):
     conf: str = ""
 
     def predict(self):
-        with dry_run(self.workspace) as run:
+        with ja.dry_run(self.workspace) as run:
             self.job("cuda")
         return ja.simulate(run.trace, ja.policy("torch-caching", self.conf))
 

@@ -274,3 +274,21 @@ def test_gpu_work_on_another_thread_is_refused_or_noted(torch):
         model(pool.submit(x.repeat, 7, 1).result())
     assert 7 * 10 * 4 in allocations(run.trace)
     assert any("another thread" in note for note in run.trace.origin.notes)
+
+
+def test_a_later_optimizer_goes_on_counting_steps(torch):
+    def job():
+        model = small_model(torch).cuda()
+        train(torch, model, steps=3)
+        train(torch, model, steps=3)
+
+    assert traced(job)["step"].max() >= 5
+
+
+def test_moves_and_reads_work_in_inference_mode(torch):
+    with dry_run(0) as run, torch.inference_mode():
+        model = small_model(torch).cuda()
+        result = model(torch.ones(3, 10).to("cuda").to("cuda")).argmax(-1)
+        assert torch.tensor([4, 5], device="cuda")[1].item() == 5
+        assert result.cpu().shape == (3,)
+    assert allocations(run.trace) == [800, 400, 120, 240, 240, 60, 24, 16]
