@@ -33,8 +33,7 @@ class Evidence:
     def __init__(self, trace: Events) -> None:
         self.trace = trace
         self.recording = recording = trace.origin.recording
-        self.old_blocks = len(recording.start_blocks) if recording else 0
-        """How many of the first events stand for blocks that are older than the recording."""
+        self.old_blocks = trace.origin.old_blocks
         self.failures: dict[int, int | None] = {
             event: None if free == UNKNOWN else free
             for event, free in (recording.failures.tolist() if recording else ())

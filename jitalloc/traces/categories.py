@@ -34,13 +34,11 @@ def infer_categories(chunk: Chunk, origin: Origin, freed: np.ndarray) -> np.ndar
     return codes
 
 
-def old_blocks(chunk: Chunk, origin: Origin) -> int:
-    """How many of the first events stand for blocks that are older than the recording."""
-    if origin.recording:
-        return len(origin.recording.start_blocks)
-    if origin.format == "torch-profiler" and "time" in chunk.columns:
+def first_recorded(chunk: Chunk, origin: Origin) -> int:
+    """The first event that was seen to happen. A CPU profile's older blocks have no time."""
+    if not origin.recording and origin.format == "torch-profiler" and "time" in chunk.columns:
         return int(np.argmax(chunk["time"] != UNKNOWN))
-    return 0
+    return origin.old_blocks
 
 
 class _Job:
@@ -53,7 +51,7 @@ class _Job:
         self.died = died = np.where(self.kept, length, freed[born])
         self.size, self.stack = chunk.size[born], chunk["stack"][born]
         self.mark = marks[self.stack]
-        self.old = born < old_blocks(chunk, origin)
+        self.old = born < first_recorded(chunk, origin)
         self.on_gpu = origin.device.startswith("cuda")
         failures = origin.recording.failures["event"] if origin.recording else ()
         self.ends_in_failure = born[-1] in failures

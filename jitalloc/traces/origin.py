@@ -115,6 +115,11 @@ class Origin:
     def __repr__(self) -> str:
         return _summary(self, ("stacks", "uses"))
 
+    @property
+    def old_blocks(self) -> int:
+        """How many of the first events stand for blocks that are older than the recording."""
+        return len(self.recording.start_blocks) if self.recording else 0
+
     def remarks(self) -> list[str]:
         """The repairs and notes, one line each."""
         return [f"{what}: {count:,}" for what, count in self.repairs.items()] + list(self.notes)

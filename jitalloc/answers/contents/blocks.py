@@ -7,7 +7,7 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.traces.allocations import failed_events
-from jitalloc.traces.categories import OPTIMIZER, TEMPORARY, infer_categories, old_blocks
+from jitalloc.traces.categories import OPTIMIZER, TEMPORARY, first_recorded, infer_categories
 from jitalloc.traces.columns import CATEGORIES
 from jitalloc.traces.lifetimes import freed_at
 from jitalloc.traces.origin import UNKNOWN
@@ -29,7 +29,7 @@ class Blocks:
         self.died = np.where(self.freed == UNKNOWN, len(trace), self.freed)[self.born]
         """The event that frees it, or the trace's length."""
         self.size, self.stack = trace.size[self.born], trace["stack"][self.born]
-        self.old = old_blocks(trace, trace.origin)
+        self.old = first_recorded(trace, trace.origin)
         """How many of the first rows are older than the recording."""
 
     @cached_property

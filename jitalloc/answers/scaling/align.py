@@ -11,7 +11,6 @@ from jitalloc.errors import TraceError
 from jitalloc.support.arguments import MAX_COUNT
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals, still_live
 from jitalloc.traces.origin import UNKNOWN
-from jitalloc.traces.reshape.recipe import old_blocks
 from jitalloc.traces.trace import Trace
 
 _LEAST_ALIGNED = 0.95
@@ -34,7 +33,7 @@ class Callers:
         names = [tuple(frame.name for frame in stack) for stack in trace.origin.stacks]
         numbers = [self._numbers.setdefault(key, len(self._numbers) + 1) for key in names]
         callers = np.array(numbers, np.int64)[trace["stack"]]
-        callers[: old_blocks(trace.origin)] = _OLD
+        callers[: trace.origin.old_blocks] = _OLD
         return callers
 
 
@@ -54,7 +53,7 @@ class _Calls:
     """
 
     def __init__(self, trace: Trace, callers: Callers) -> None:
-        self.trace, self.old, born = trace, old_blocks(trace.origin), born_at(trace)
+        self.trace, self.old, born = trace, trace.origin.old_blocks, born_at(trace)
         is_free = trace.op[self.old :] == OP_FREE
         run = 2 * np.cumsum(~is_free) + is_free
         age = np.where(born < self.old, 0, born)[self.old :]

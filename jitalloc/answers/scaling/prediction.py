@@ -12,7 +12,7 @@ from jitalloc.errors import ArgumentError, TraceError
 from jitalloc.replay.bound import live_peak
 from jitalloc.traces.allocations import category_codes, failed_events
 from jitalloc.traces.origin import UNKNOWN
-from jitalloc.traces.reshape.recipe import old_blocks, read, reshaped
+from jitalloc.traces.reshape.recipe import read, reshaped
 from jitalloc.traces.reshape.rows import changed
 from jitalloc.traces.trace import Trace, join_chunks
 from jitalloc.units import MAX_SIZE, format_size
@@ -44,7 +44,7 @@ class Prediction:
         }
         self._recordings, template = recordings, recordings[sizes[-1]]
         for size, trace in recordings.items():
-            if not (trace.op[old_blocks(trace.origin) :] == OP_ALLOC).any():
+            if not (trace.op[trace.origin.old_blocks :] == OP_ALLOC).any():
                 raise TraceError(f"the recording at size {size} has no history of allocations")
         alignments = [align(template, recordings[size], (sizes[-1], size)) for size in sizes[:-1]]
         self.aligned = min(alignment.share for alignment in alignments)
@@ -154,7 +154,7 @@ class Prediction:
         note = (
             f"This is a prediction for size {size}, from sizes {', '.join(map(str, self.sizes))}."
         )
-        origin = reshaped(origin, note, column[: old_blocks(origin)], origin.uses)
+        origin = reshaped(origin, note, column[: origin.old_blocks], origin.uses)
         origin = replace(origin, source=f"{origin.source} scaled to {size}")
         return join_chunks([changed(self._events, {"size": column})], origin)
 

@@ -16,7 +16,6 @@ from jitalloc.traces.reshape.recipe import (
     Recipe,
     Source,
     known_length,
-    old_blocks,
     read,
     reshaped,
 )
@@ -168,7 +167,7 @@ class Interleaving(_Join):
     def _turns(self, number: int) -> Iterator[_Waiting]:
         """Blocks that are older than their trace come before every turn."""
         origin = self.sources[number].origin
-        old, clock, latest = old_blocks(origin), _Clock("time", 0), 0
+        old, clock, latest = origin.old_blocks, _Clock("time", 0), 0
         for chunk, event, _ in self._read(number):
             due = event - old
             if self._by_time:

@@ -90,7 +90,7 @@ class Recipe:
 
     def start_blocks(self) -> np.ndarray:
         """The sizes of the first events, which stand for blocks that are older than the trace."""
-        return self.sizes_before(old_blocks(self.sources[0].origin))
+        return self.sizes_before(self.sources[0].origin.old_blocks)
 
     def sizes_before(self, event: int) -> np.ndarray:
         """The sizes of the new events that came before this one in the only source."""
@@ -123,10 +123,6 @@ class Recipe:
             kept.append(uses)
         merged = np.concatenate(kept)
         return merged[np.argsort(merged["event"], kind="stable")]
-
-
-def old_blocks(origin: Origin) -> int:
-    return len(origin.recording.start_blocks) if origin.recording else 0
 
 
 def allocator_of(origin: Origin) -> Recording | None:

@@ -12,7 +12,7 @@ from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
 from jitalloc.traces.origin import UNKNOWN, Origin
-from jitalloc.traces.reshape.recipe import Recipe, Source, old_blocks, read, reshaped
+from jitalloc.traces.reshape.recipe import Recipe, Source, read, reshaped
 from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, take
 from jitalloc.units import format_size
 
@@ -33,7 +33,7 @@ class Period:
 
     def __init__(self, trace: Chunk, origin: Origin, keep: bool) -> None:
         events, made = np.arange(len(trace)), trace.op == OP_ALLOC
-        self.old = old = old_blocks(origin) or int(np.append(made, False).argmin())
+        self.old = old = origin.old_blocks or int(np.append(made, False).argmin())
         never = freed_at(trace) == UNKNOWN
         gone, survivors = events[:old][~never[:old]], events[old:][(made & never)[old:]]
         kinds = np.column_stack([trace["size"], trace["stream"], trace["pool"]])
@@ -115,7 +115,7 @@ class Repetition(Recipe):
 
     def origin(self) -> Origin:
         period, origin = self.period, self.sources[0].origin
-        start_blocks = period.first.size[: old_blocks(origin)]
+        start_blocks = period.first.size[: origin.old_blocks]
         made = reshaped(origin, self.note(), start_blocks, origin.uses[:0])
         if len(origin.uses) * self.count > _MAX_USES:
             note = f"The uses of its blocks are left out: there would be over {_MAX_USES:,}."

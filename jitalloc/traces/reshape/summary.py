@@ -10,7 +10,7 @@ from jitalloc.compiled.jit import entry, highest_bit, inlined
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.support.progress import progress
 from jitalloc.support.text import Answer, Section, Table
-from jitalloc.traces.reshape.recipe import Source, known_length, old_blocks, read
+from jitalloc.traces.reshape.recipe import Source, known_length, read
 from jitalloc.units import format_size
 
 _CLASSES = 32
@@ -113,7 +113,7 @@ def summarise(trace: Source) -> Summary:
 
 
 def _notes(trace: Source) -> Iterable[str]:
-    if old := old_blocks(trace.origin):
+    if old := trace.origin.old_blocks:
         yield f"Blocks older than the trace, whose lifetimes count from its start: {old:,}."
     if trace.origin.recording and (failed := len(trace.origin.recording.failures)):
         yield (

@@ -8,7 +8,7 @@ from jitalloc.errors import ArgumentError
 from jitalloc.support.arguments import MAX_COUNT, whole_number
 from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.lifetimes import still_live
-from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, old_blocks, read
+from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, read
 from jitalloc.traces.reshape.rows import changed, joined, take
 
 
@@ -37,7 +37,7 @@ class Window(Recipe):
         return f"This is the trace from event {self._start:,}{carried}, up to {stop}."
 
     def start_blocks(self) -> np.ndarray:
-        return self.sizes_before(max(self._start, old_blocks(self.sources[0].origin)))
+        return self.sizes_before(max(self._start, self.sources[0].origin.old_blocks))
 
     def source_uses(self) -> list[np.ndarray]:
         uses = self.sources[0].origin.uses
