@@ -62,10 +62,17 @@ def test_each_branch_records_the_common_past_and_its_own_events():
     assert (original.trace().size.tolist(), twin.trace().op.tolist()) == ([1, 2], [0, 1])
 
 
-def test_a_pickle_takes_a_users_policy_to_another_process(tmp_path, monkeypatch):
-    monkeypatch.setitem(MODELS, "worst-fit", None)
-    exec(example_policy(), {"__name__": "__main__"})
-    allocator = ja.Allocator("worst-fit")
+def test_a_pickle_includes_a_users_policy(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(MODELS, "worst-fit", None)
+        exec(example_policy(), {"__name__": "__main__"})
+        allocator = ja.Allocator("worst-fit")
+        saved = pickle.dumps(allocator)
+    assert churn(pickle.loads(saved), [], 0) == churn(allocator, [], 0)
+
+
+def test_a_pickle_goes_on_in_another_process(tmp_path):
+    allocator = ja.Allocator("bfc")
     handle = allocator.allocate(1000)
     (tmp_path / "heap").write_bytes(pickle.dumps(allocator))
     code = (
