@@ -100,6 +100,18 @@ def _whole_by_type(value: Any) -> Any:
     return (lambda value: _NOT_WHOLE) if isinstance(value, types.Boolean) else None
 
 
+def _bytes(size: Any) -> int:
+    """The same for a size, which loses its fraction: compiled code often draws sizes as floats."""
+    raise NotImplementedError
+
+
+@overload(_bytes, **_UNCOUNTED)
+def _bytes_by_type(size: Any) -> Any:
+    if isinstance(size, types.Float):
+        return lambda size: _whole(np.floor(size))
+    return lambda size: _whole(size)
+
+
 @inlined
 def _call(stepper: Stepper, call: int, value: int, stream: int, pool: int) -> int:
     """The call's outcome. Every error but a refusal is raised."""
@@ -113,7 +125,7 @@ def _call(stepper: Stepper, call: int, value: int, stream: int, pool: int) -> in
     if outcome == step.NEEDS_ROOM:
         raise StateError(_NO_ROOM)
     if outcome == step.BAD_SIZE:
-        raise ArgumentError("size must be a whole number from 0 to 1 PiB")
+        raise ArgumentError("size must be a number from 0 to 1 PiB")
     if outcome == step.BAD_HANDLE:
         raise StateError(NOT_LIVE)
     return outcome
@@ -122,7 +134,7 @@ def _call(stepper: Stepper, call: int, value: int, stream: int, pool: int) -> in
 @overload_method(AllocatorType, "try_allocate", **_UNCOUNTED)
 def _try_allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> Any:
     def try_allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> int | None:
-        handle = _call(self._stepper, OP_ALLOC, _whole(size), _whole(stream), _whole(pool))
+        handle = _call(self._stepper, OP_ALLOC, _bytes(size), _whole(stream), _whole(pool))
         return None if handle == step.REFUSED else handle
 
     return try_allocate
@@ -131,7 +143,7 @@ def _try_allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> Any:
 @overload_method(AllocatorType, "allocate", **_UNCOUNTED)
 def _allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> Any:
     def allocate(self: Any, size: Any, stream: Any = 0, pool: Any = 0) -> int:
-        handle = _call(self._stepper, OP_ALLOC, _whole(size), _whole(stream), _whole(pool))
+        handle = _call(self._stepper, OP_ALLOC, _bytes(size), _whole(stream), _whole(pool))
         if handle == step.REFUSED:
             raise OutOfMemory("the policy cannot serve this request")
         return handle

@@ -142,9 +142,9 @@ def allocate_one(heap, size, stream, pool):
 
 
 @pytest.mark.parametrize("place", range(3), ids=["size", "stream", "pool"])
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1.5, 1e30])
-def test_compiled_code_refuses_a_number_that_is_not_whole(place, value):
-    allocator, arguments = ja.Allocator(), [1e3, 0.0, 0.0]
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, -1.5, 1e30])
+def test_compiled_code_drops_a_fraction_of_a_byte_and_refuses_other_odd_numbers(place, value):
+    allocator, arguments = ja.Allocator(), [1000.9, 0.0, 0.0]
     assert allocator.block(allocate_one(allocator, *arguments)).requested == 1000
     arguments[place] = value
     with pytest.raises(ja.ArgumentError, match=["size", "stream", "pool"][place]):
