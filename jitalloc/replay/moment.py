@@ -6,6 +6,7 @@ import numpy as np
 
 from jitalloc.engine.heap import NO_LIMIT, NONE, Heap
 from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.policies.glibc.survey import survey
 from jitalloc.policies.model import Model
 from jitalloc.replay.run import Run, Setup, Slice
 from jitalloc.traces.origin import UNKNOWN
@@ -147,7 +148,9 @@ def _placing(heap: Heap, rows: np.ndarray) -> dict[str, np.ndarray]:
 def _releasable(
     heap: Heap, rows: np.ndarray, blocks: dict[str, np.ndarray], model: Model
 ) -> np.ndarray:
-    """Whole free segments, and the whole pages in free blocks of expandable ones."""
+    """Whole free segments, the whole pages in free blocks of expandable ones, or malloc's top."""
+    if model.is_malloc:
+        return survey(heap, rows).trimmed
     # A release leaves a private pool alone while the pool is in use.
     in_reach = (blocks["private_pool"] == 0) | (heap.lane_flags[blocks["lane"]] != 0)
     free = (blocks["state"] == "free") & in_reach

@@ -19,7 +19,8 @@ class Account:
         self.moment, blocks = moment, moment.blocks
         size, pending = blocks["size"], blocks["pending"]
         self.free = blocks["state"] == "free"
-        self._used = ~self.free & (blocks["state"] != "hole")
+        self._used = np.isin(blocks["state"], ("used", "huge"))
+        cached, overhead = (size * (blocks["state"] == name) for name in ("cached", "overhead"))
         held = self._used & ~pending
 
         # Without a failed request to serve, the stream that holds the most is the one that counts.
@@ -34,10 +35,10 @@ class Account:
         """For each block, the part of `stranded` or `other_pool` that no allocation has used."""
         self.bytes = {
             "live": blocks["requested"] * held,
-            "rounding": (size - blocks["requested"]) * held + blocks["beyond"],
+            "rounding": (size - blocks["requested"]) * held + blocks["beyond"] + overhead,
             "stranded": kept * self.usable,
             "delayed": size * pending,
-            "other_pool": kept * ~self.usable,
+            "other_pool": kept * ~self.usable + cached,
             "idle": blocks["releasable"],
         }
 
@@ -69,6 +70,7 @@ class Account:
         """
         blocks = self.moment.blocks
         kept = self.bytes["stranded"] + self.bytes["other_pool"] - self.never_used
+        kept = kept * self.free  # a cached block is held by the policy, whatever lies beside it
         adjacent = blocks["segment"][1:] == blocks["segment"][:-1]
         on_left = np.concatenate([[False], adjacent & self._used[:-1]])[: len(kept)]
         on_right = np.concatenate([adjacent & self._used[1:], [False]])[: len(kept)]

@@ -20,6 +20,8 @@ from jitalloc.answers.explain.explanation import (
 from jitalloc.answers.explain.live_data import LiveData
 from jitalloc.answers.explain.ranks import differences, rank_table
 from jitalloc.answers.explain.verdict import Judge, Room
+from jitalloc.answers.malloc.account import holdings_at
+from jitalloc.answers.malloc.verdict import about_the_end, verdict_on
 from jitalloc.answers.messages.reading import trace_or_message
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
@@ -84,9 +86,13 @@ def explain_outcome(
         streams[pool.stream] += pool.free
 
     judge = Judge(account, pins)
+    is_malloc = outcome.policy.model.is_malloc and moment.reserved
+    holdings = holdings_at(outcome.setup, moment, kept) if is_malloc else None
     if moment.failed:
         room = _room(question, outcome, moment)
         verdict = judge.of_failure(moment.request, room, evidence.held_peak, evidence.live_peak)
+    elif holdings and holdings.held:
+        verdict = verdict_on(holdings)
     else:
         verdict = _of_state(question, outcome, judge, event is None)
     live = LiveData(question)
@@ -127,12 +133,14 @@ def explain_outcome(
         runs_out_at=live.runs_out_at,
         ranks=rank_table(question),
         differences=differences(question),
+        malloc=holdings,
         totals={"pins": pin_count, "holders": len(holders)},
         notes=(
             *outcome.notes,
             *leak_notes,
             *_notes(question, outcome, moment, verdict),
             *cost_notes(outcome),
+            *(about_the_end(outcome, moment) if holdings and event is None else ()),
         ),
         _printed_rows=printed,
         _account=account,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jitalloc.answers.malloc.holdings import ARENAS, Holdings
 from jitalloc.support.text import Answer, Section, Table
 from jitalloc.traces.origin import Stack
 from jitalloc.traces.stacks import frame_text, is_own, python_frames
@@ -77,6 +78,8 @@ class Explanation(Answer):
     """If a job's several traces were given: each of them, the explained one first."""
     differences: list[Difference] = field(default_factory=list)
     """The lines on which the explained trace holds more than another."""
+    malloc: Holdings | None = None
+    """Under `glibc`: the same moment in terms of arenas, tops and thresholds."""
     totals: dict[str, int] = field(default_factory=dict)
     """How many `pins` and `holders` there are in all; the lists may be cut short."""
     notes: tuple[str, ...] = ()
@@ -93,6 +96,7 @@ class Explanation(Answer):
         data = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         for name in ("stack", "free_by_pool", "pins", "holders", "ranks", "differences"):
             data[name] = [row._asdict() for row in data[name]]
+        data["malloc"] = self.malloc and self.malloc.to_dict()
         return data | {"verdict": self.verdict, "notes": list(self.notes)}
 
     def sections(self) -> list[Section]:
@@ -100,7 +104,9 @@ class Explanation(Answer):
         first = "" if self.assumption in self.verdict else self.assumption
         parts, pools, pins, holders = self._parts(), self._pools(), self._pins(), self._holders()
         holders = [*self._leaks(), *holders, *self._categories()]
-        if self.cause in (LIVE_DATA, LEAK):
+        if self.malloc:
+            tables = self._of_malloc(self.malloc, holders)
+        elif self.cause in (LIVE_DATA, LEAK):
             tables = [*holders, *parts]
         elif self.cause in (STREAMS, PRIVATE_POOLS):
             tables = [*pools, *parts, *holders]
@@ -117,6 +123,15 @@ class Explanation(Answer):
             *tables,
             *notes,
         ]
+
+    def _of_malloc(self, holdings: Holdings, holders: list[Section]) -> list[Section]:
+        parts, arenas = holdings.parts_table(self.moment), holdings.arenas_table()
+        if self.cause in (LIVE_DATA, LEAK):
+            return [*holders, parts]
+        blockers = self._cut(holdings.blockers_table(), holdings.blocker_count)
+        by_arena = self._cut(arenas, len(arenas.rows))
+        tables = by_arena + blockers if self.cause == ARENAS else blockers + by_arena
+        return [parts, *tables, *holders, holdings.about_trim()]
 
     def _stack(self) -> list[Section]:
         """The user's frames of the failed request, and the library frame that they led to."""

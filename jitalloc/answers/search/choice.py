@@ -1,9 +1,10 @@
 """Which of the settings that were tried to recommend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from jitalloc.errors import ArgumentError
 from jitalloc.policies.policy import Policy
 
 OBJECTIVES: dict[str, Callable[["Candidate"], int]] = {
@@ -44,6 +45,16 @@ class Candidate(NamedTuple):
 def changes(policy: Policy, base: Policy) -> list[str]:
     """The names of the settings that differ."""
     return [name for name, value in base.settings.items() if policy.settings[name] != value]
+
+
+def neighbours(policy: Policy, held: Collection[str]) -> Iterator[Policy]:
+    """The policies that differ in one setting, which is not among those `held`."""
+    for name, values in policy.model.candidates().items():
+        for value in () if name in held else values:
+            try:
+                yield policy.replace(**{name: value})
+            except ArgumentError:  # it does not go with the other settings, or with the version
+                continue
 
 
 def choose(candidates: Sequence[Candidate], base: Policy, objective: str) -> Candidate:

@@ -1,13 +1,14 @@
 """Searches a policy's settings for those that serve an objective best."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jitalloc.answers.malloc.tune import tune_malloc
 from jitalloc.answers.search import advice
 from jitalloc.answers.search.capacity import Search, Trial, bound_of, demands
 from jitalloc.answers.search.caveats import about_failures, about_final_state, about_reproduction
-from jitalloc.answers.search.choice import OBJECTIVES, Candidate, choose, ranked
+from jitalloc.answers.search.choice import OBJECTIVES, Candidate, choose, neighbours, ranked
 from jitalloc.answers.search.tuning import Tuning
 from jitalloc.errors import ArgumentError, OutOfMemory, unknown_name
 from jitalloc.formats import TraceLike
@@ -46,6 +47,8 @@ def tune(
     time while that helps; `settings` gives values to try instead, in every combination. `fixed`
     names settings to leave as they are, or maps them to the values to hold. It costs about a
     hundred replays. Raises `OutOfMemory` if every setting fails in any capacity.
+
+    For `glibc` it ranks by memory held, over several perturbed replays: see docs/malloc.md.
     """
     return tune_question(ask(trace, policy, capacity), settings, workers, objective, fixed)
 
@@ -68,6 +71,8 @@ def tune_question(
         raise ArgumentError("the objective retries needs a capacity")
     grid = None if settings is None else [base.replace(**c) for c in combinations(settings)]
     is_blank = not evidence.failures and (not evidence.has_history or evidence.is_empty)
+    if base.model.is_malloc and objective != "retries" and not is_blank:
+        return tune_malloc(question, base, grid, held, workers, objective)
     explorer = _Explorer(question, base, device, objective, held)
     tried = explorer.explore([] if is_blank else grid, workers)
     baseline = next((each for each in tried if each.policy == base), None)
@@ -154,14 +159,14 @@ class _Explorer:
         base, tried = self._base, set[Policy]()
         with progress("tuning", None) as advance, threads(workers) as pool:
             base.compile()
-            untried = [base, *(self._neighbours(base) if grid is None else grid)]
+            untried = [base, *(neighbours(base, self._held) if grid is None else grid)]
             while untried := [policy for policy in dict.fromkeys(untried) if policy not in tried]:
                 tried.update(untried)
                 done = pool.map(self._search, untried)
                 self._searches |= {s.policy: s for s in counted(done, advance) if s}
                 if not self._searches:
                     raise OutOfMemory(f"{base} fails on this trace whatever the capacity")
-                untried = list(self._neighbours(self._best())) if grid is None else []
+                untried = list(neighbours(self._best(), self._held)) if grid is None else []
             # Both ends of the comparison get the full search of `min_capacity`.
             scanned: set[Policy] = set()
             while ends := {base, self._best()} & self._searches.keys() - scanned:
@@ -199,14 +204,6 @@ class _Explorer:
                 Candidate(policy, need, reserved, run.system_calls, run.retries, fits)
             )
         return candidates
-
-    def _neighbours(self, policy: Policy) -> Iterator[Policy]:
-        for name, values in policy.model.candidates().items():
-            for value in () if name in self._held else values:
-                try:
-                    yield policy.replace(**{name: value})
-                except ArgumentError:  # it does not go with the other settings, or with the version
-                    continue
 
 
 def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:

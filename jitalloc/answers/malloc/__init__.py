@@ -1,0 +1,1 @@
+"""Answers about a process's malloc, in its own terms: arenas, tops and thresholds."""
