@@ -16,12 +16,13 @@ VECTORS = sorted((ROOT / "tests" / "data" / "vectors").glob("*/*.json"))
 @pytest.mark.parametrize("path", VECTORS, ids=lambda p: f"{p.parent.name}/{p.stem}")
 def test_the_parts_add_up_to_what_the_real_allocator_reserved(path):
     rows, policy, capacity = load(path)
+    rows = [row for row in rows for _ in range(1 + (row["op"] == "realloc"))]  # two events
     result = ja.simulate(path.with_suffix(".csv.gz"), policy, capacity)
-    for event in (None, 1234):
+    for event in (None, 1234 + (rows[1234] is rows[1235])):
         explanation = result.explain(event)
         assert min(explanation.parts.values()) >= 0
         assert sum(explanation.parts.values()) == int(rows[explanation.event]["reserved"])
-        assert explanation.failed == (rows[explanation.event]["segment"] == "-1")
+        assert explanation.failed == (rows[explanation.event].get("segment") == "-1")
         json.dumps(explanation.to_dict())
 
 

@@ -57,8 +57,8 @@ def tune_malloc(
             untried = list(neighbours(trials.best(), held)) if grid is None else []
         best, cheap = trials.best(), trials.best(_CHEAP * trials.calls(base))
         order = sorted(trials.spreads, key=lambda each: (each != best, trials.held(each)))
-        done = pool.map(functools.partial(_candidate, trace, question.capacity), order)
-        candidates = dict(zip(order, counted(done, advance), strict=True))
+        made = pool.map(functools.partial(_candidate, trace, question.capacity), order)
+        candidates = dict(zip(order, counted(made, advance), strict=True))
 
     alternatives = []
     if cheap not in (best, base):
@@ -157,7 +157,8 @@ class _Trials:
 def _notes(question: Question, trace: Trace, base: Policy) -> Iterator[str]:
     yield (
         f"Each range is over {DRAWS} replays: the trace as recorded, and variants in which small "
-        "requests differ by a few bytes. A real run may fall outside it."
+        "requests differ by a few bytes. A real run may fall outside it, and also holds what was "
+        "allocated before the recording began."
     )
     if is_own_mapping(trace).any():
         yield "The ranges leave out memory that the program maps itself, without malloc."

@@ -7,6 +7,8 @@ records, so `heap.lane_state[arena + TOP]` is glibc's `av->top`.
 A segment is the main arena's `brk` heap, one heap of another arena, or one mapping.
 """
 
+import numpy as np
+
 from jitalloc.compiled.jit import inlined
 from jitalloc.kit import NONE, Heap, highest_bit
 from jitalloc.units import KiB, MiB
@@ -24,6 +26,7 @@ MIN_HEAP, MAX_HEAP = 32 * KiB, 64 * MiB
 
 UNSORTED, FIRST_LARGE, LISTS = 1, 64, 18 * 64
 """The numbers of an arena's lists of free chunks: see `list_of`."""
+_LAST_LIST = np.int64(LISTS - 1)  # so that shifts by it wrap in plain Python too
 
 # An arena's words. `FAST` is a table by size / 16; `FRONT` and `BACK` are tables by list.
 # `LIST_MAP` has a bit for each sorted list that holds any, and `WORD_MAP` for each word of that.
@@ -55,7 +58,7 @@ def list_of(size: int) -> int:
     more finely than glibc does changes no decision, and keeps every walk short.
     """
     shift = max(highest_bit(size) - 6, 4)
-    return min((size >> shift) + 64 * (shift - 4), LISTS - 1)
+    return min((size >> shift) + 64 * (shift - 4), _LAST_LIST)  # type: ignore[call-overload]
 
 
 @inlined
