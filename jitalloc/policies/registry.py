@@ -50,6 +50,9 @@ def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Po
             raise unknown_name("policy", first, MODELS)
     else:
         model, given = type(name.model), name.given | name.ignored
+    if model is Glibc:  # its variables may be keywords too
+        variables = [key for key in settings if ENVIRONMENT.search(f"{key}=") and key.isupper()]
+        given = given | Glibc.parse(" ".join(f"{key}={settings.pop(key)}" for key in variables))
     return Policy(model, given | model.parse(str(conf)) | settings)
 
 

@@ -147,6 +147,11 @@ def test_a_value_that_glibc_would_ignore_or_that_is_not_modelled_is_refused(text
         ja.policy(text)
 
 
+def test_the_variables_may_be_keywords():
+    given = {"MALLOC_ARENA_MAX": 2, "GLIBC_TUNABLES": "glibc.malloc.mxfast=0", "tcache_count": 1}
+    assert str(ja.policy("glibc", **given)) == "glibc arena_max:2,mxfast:0,tcache_count:1"
+
+
 def test_an_arena_is_refused():
     with pytest.raises(ja.ArgumentError, match="glibc cannot manage an Arena"):
         ja.Arena(policy="glibc")

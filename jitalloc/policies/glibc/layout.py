@@ -58,7 +58,7 @@ def list_of(size: int) -> int:
     more finely than glibc does changes no decision, and keeps every walk short.
     """
     shift = max(highest_bit(size) - 6, 4)
-    return min((size >> shift) + 64 * (shift - 4), _LAST_LIST)  # type: ignore[call-overload]
+    return min((size >> shift) + 64 * (shift - 4), _LAST_LIST)  # type: ignore[return-value]
 
 
 @inlined
