@@ -50,6 +50,7 @@ def main() -> None:
             viewport={"width": WIDTH, "height": 1600}, device_scale_factor=SCALE
         )
         page.goto(path.as_uri())
+        page.click("[value=category]")
         page.locator("#map canvas").hover(position={"x": 600, "y": 250})
         last = page.locator("#map").bounding_box()
         assert last is not None

@@ -1,6 +1,7 @@
 """The allocator's state after one event, as plain columns."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from jitalloc.engine.heap import NO_LIMIT, NONE, Heap
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.glibc.survey import survey
 from jitalloc.policies.model import Model
+from jitalloc.replay.cutting import Cut
 from jitalloc.replay.run import Run, Setup, Slice
 from jitalloc.traces.origin import UNKNOWN
 
@@ -47,14 +49,29 @@ class Moment:
 
 def moment_after(setup: Setup, event: int) -> Moment:
     """Replay up to and including an event. Memory follows the live blocks."""
-    run, last, reach = Run(setup), None, _Reach()
+    return next(moments_after(setup, [event]))
+
+
+def moments_after(setup: Setup, events: Sequence[int]) -> Iterator[Moment]:
+    """The moment after each of some rising events, from one replay."""
+    run = Run(replace(setup, trace=Cut(setup.trace, np.array(events))))
     by_slot = {name: np.zeros(0, np.int64) for name in ("event", *_COPIED)}
-    for last in run.slices(record=True, until=event + 1):
+    reach, earlier = _Reach(), set(events[:-1])
+    last = None
+    for last in run.slices(record=True, until=events[-1] + 1):
         if missing := run.heap.slot_rows - len(by_slot["event"]):
             by_slot = {name: np.pad(column, (0, missing)) for name, column in by_slot.items()}
         _note_allocations(by_slot, last)
         reach.add(last, run.heap)
+        if run.events - 1 in earlier:
+            yield _moment(run, last, by_slot, reach)
+    yield _moment(run, last, by_slot, reach)
 
+
+def _moment(
+    run: Run, last: Slice | None, by_slot: dict[str, np.ndarray], reach: "_Reach"
+) -> Moment:
+    setup, event = run.setup, run.events - 1
     heap, model = run.heap, setup.policy.model
     rows = heap.live_rows()
     blocks = heap.block_table(rows) | _placing(heap, rows) | _allocations(heap, rows, by_slot)

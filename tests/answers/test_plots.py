@@ -135,7 +135,7 @@ def test_merging_spares_large_blocks_and_those_asked_for():
     sizes = np.full(5000, 512)
     sizes[1000] = MiB // 2
     result = ja.simulate(combed(sizes), "torch-caching")
-    drawn = block_map(result.explain(4999), 100, [7])
+    drawn = block_map(result.explain(4999)._account, 100, [7])
     alone = drawn.cells["event"][drawn.cells["blocks"] == 1]
     assert 30 < len(drawn.parts) <= 100
     assert {7, 1000} <= set(alone.tolist())

@@ -1,58 +1,33 @@
-import io
-import json
 import re
 import time
 from dataclasses import replace
-from importlib import import_module
 
 import numpy as np
 import pytest
-from PIL import Image, ImageColor
-from playwright.sync_api import expect, sync_playwright
+from PIL import ImageColor
+from playwright.sync_api import expect
 
 import jitalloc as ja
 from jitalloc.answers.pictures.blockmap import COLOURS
+from jitalloc.replay.evidence import NO_HISTORY
 from jitalloc.units import GiB, MiB
-from scripts.screenshot_report import find_chromium, launch
+from tests.answers.browsing import (
+    browser,
+    figures,
+    limit,
+    mapped_bytes,
+    move,
+    numbers,
+    path,
+    pixel,
+    untuned,
+    visit,
+)
 from tests.answers.pictured import EMPTY, POLICIES, combed, pinned
-from tests.conftest import absent
+
+__all__ = ["browser", "path", "untuned", "visit"]
 
 MARKUP = """</script><!--<script>document.title="run"</script><img src=x onerror='1'>&amp;$data"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        executable = find_chromium(playwright)
-        if executable is None:
-            absent("Chromium is not installed")
-        yield launch(playwright, executable)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "report.html"
-
-
-@pytest.fixture
-def visit(browser, path):
-    """Opens the report. The test fails if the page logs anything or asks for another file."""
-    complaints, requests, pages = [], set(), []
-
-    def opened(width=1100, **options):
-        page = browser.new_page(viewport={"width": width, "height": 1500}, **options)
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("request", lambda request: requests.add(request.url))
-        page.goto(path.as_uri())
-        pages.append(page)
-        return page
-
-    yield opened
-    for page in pages:
-        page.close()
-    assert complaints == []
-    assert requests == {path.as_uri()}
 
 
 @pytest.fixture
@@ -67,41 +42,11 @@ def ramp(path):
     return ja.report(trace, path, "torch-caching")
 
 
-@pytest.fixture
-def untuned(monkeypatch):
-    monkeypatch.setattr(
-        import_module("jitalloc.answers.pictures.report.report"), "_MOST_TUNED", 100
-    )
-
-
-def figures(path):
-    return json.loads(re.search(r'id="data">(.*?)</script>', path.read_text("utf-8"))[1])
-
-
-def mapped_bytes(path):
-    return {part["colour"]: sum(part["bytes"]) for part in figures(path)["map"]["parts"]}
-
-
-def move(page, chart, across, down=0.5):
-    """Put the mouse at these shares of a chart's width and height."""
-    box = page.locator(f"{chart} canvas").bounding_box()
-    page.mouse.move(int(box["x"] + across * box["width"]), int(box["y"] + down * box["height"]))
-
-
-def numbers(page, selector):
-    return [int(n) for n in re.findall(r"\d+", page.inner_text(selector).replace(",", ""))]
-
-
-def pixel(page, chart, across, down):
-    image = Image.open(io.BytesIO(page.locator(f"{chart} canvas").screenshot())).convert("RGB")
-    return image.getpixel((across * image.width, down * image.height))
-
-
 def test_the_verdict_comes_first_and_the_line_to_paste_last(fragmented, visit):
     page = visit()
     assert fragmented == ja.explain(pinned(), "torch-caching", 1000 * MiB)
     order = page.locator("section").evaluate_all("all => all.map(section => section.id)")
-    assert order == ["verdict", "timeline", "map", "pins", "holders", "settings"]
+    assert order == ["verdict", "timeline", "map", "stacks", "pins", "holders", "settings"]
     assert f"{page.inner_text('h1')} {page.inner_text('.reasons')}" == fragmented.verdict
     account = page.locator("#account data").evaluate_all("all => all.map(size => +size.value)")
     assert account == [n * MiB for n in (16, 0, 584, 0, 0, 0, 600, 584)]
@@ -149,15 +94,29 @@ def test_dragging_zooms_the_timeline_to_what_was_dragged_over(ramp, visit):
 
 
 @pytest.mark.parametrize("chart", ["#timeline", "#map"])
-def test_the_wheel_zooms_around_the_pointer(ramp, visit, chart):
+def test_the_wheel_zooms_around_the_pointer_with_ctrl(ramp, visit, chart):
     page = visit()
     move(page, chart, 0.4, 0.4)
     view, under = page.inner_text(f"{chart} .view"), page.inner_text(f"{chart} .tip")
+    page.keyboard.down("Control")
     page.mouse.wheel(0, -600)
+    page.keyboard.up("Control")
     expect(page.locator(f"{chart} .view")).not_to_have_text(view)
     assert page.inner_text(f"{chart} .tip") == under
     page.dblclick(f"{chart} canvas")
     expect(page.locator(f"{chart} .view")).to_have_text(view)
+
+
+@pytest.mark.parametrize("chart", ["#timeline", "#map"])
+def test_the_wheel_alone_scrolls_the_page(ramp, visit, chart):
+    page = visit()
+    page.set_viewport_size({"width": 1100, "height": 600})
+    page.locator(f"{chart} canvas").evaluate("canvas => canvas.scrollIntoView({block: 'center'})")
+    move(page, chart, 0.4, 0.4)
+    view, scrolled = page.inner_text(f"{chart} .view"), page.evaluate("scrollY")
+    page.mouse.wheel(0, -100)
+    expect(page.locator("html")).not_to_have_js_property("scrollTop", scrolled)
+    assert page.inner_text(f"{chart} .view") == view
 
 
 def test_the_keyboard_reaches_zooms_and_reads_the_charts(fragmented, visit):
@@ -167,7 +126,7 @@ def test_the_keyboard_reaches_zooms_and_reads_the_charts(fragmented, visit):
         for key in keys:
             page.keyboard.press(key)
 
-    press(*["Tab"] * 4, "End")
+    press(*["Tab"] * 13, "End")  # past the zoom, the ways of drawing, the jumps and the series
     expect(page.locator("#timeline .tip")).to_contain_text(re.compile("event 3.*allocation failed"))
     press("ArrowLeft")
     assert numbers(page, "#timeline .tip") == [2, 600, 16, 16]
@@ -177,7 +136,7 @@ def test_the_keyboard_reaches_zooms_and_reads_the_charts(fragmented, visit):
     press("0", "ArrowRight")
     expect(page.locator("#map .view")).to_contain_text("all 600 MiB")
     expect(page.locator("#map .tip")).to_contain_text("Free block")
-    press("Tab", "Enter")  # the button of the first pin
+    press(*["Tab"] * 3, "Enter")  # past the search and its frames, to the first pin
     expect(page.locator("#map .tip")).to_contain_text("train.py:7")
 
 
@@ -190,6 +149,12 @@ def test_names_from_a_trace_stay_text(path, visit):
     for place in ("#map .tip code", "#pins code", "#holders code"):
         assert page.text_content(place) == source
     assert source in page.text_content(".reasons")
+    page.mouse.down()
+    page.mouse.up()
+    page.click("[value=line]")
+    page.fill("#stacks input", "<img")
+    for place in ("#chosen code", "#stacks mark", "#timeline .key .entry:has(.series1)"):
+        assert page.text_content(place) == source
     assert page.locator(".notes li").all_text_contents() == [f"{MARKUP}: 1", MARKUP]
     assert page.title() == f"{MARKUP} · jitalloc report"
     assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
@@ -224,7 +189,8 @@ def test_it_follows_the_colour_scheme_and_fits_a_narrow_window(path, visit):
 def test_a_trace_that_reserves_nothing_gets_a_page(path, visit, trace):
     assert ja.report(trace, path, "torch-caching", GiB).reserved == 0
     page = visit()
-    move(page, "#timeline", 0.5)
+    if len(trace):
+        move(page, "#timeline", 0.5)
     move(page, "#map", 0.5)
     expect(page.locator("#map .remarks")).to_contain_text("0 blocks in 0 segments")
 
@@ -243,7 +209,8 @@ def test_a_real_recording_gets_its_match_its_notes_and_an_exact_map(shared, path
     trace = ja.read_trace(shared / "traces" / name)
     explanation, page = ja.report(trace, path), visit()
     assert mapped_bytes(path) == explanation.parts
-    assert str(ja.simulate(trace).match) in page.text_content("#facts")
+    has_history = NO_HISTORY not in explanation.notes
+    assert (str(ja.simulate(trace).match) in page.text_content("#facts")) == has_history
     assert page.locator(".notes li").all_text_contents() == list(explanation.notes)
     move(page, "#map", 0.3, 0.1)
     expect(page.locator("#map .tip")).to_contain_text("segment")
@@ -271,9 +238,7 @@ def test_a_stream_gets_the_same_figures_as_the_trace_in_memory(path, policy):
 def test_a_long_trace_keeps_its_peak_and_says_that_it_was_not_tuned(
     path, untuned, monkeypatch, most_refined
 ):
-    monkeypatch.setattr(
-        import_module("jitalloc.answers.pictures.report.data"), "_MOST_REFINED", most_refined
-    )
+    limit(monkeypatch, "data._MOST_REFINED", most_refined)
     sizes = np.tile([512, 0], 50_000)
     sizes[77_776] = GiB
     trace = ja.Trace(op=["alloc", "free"] * 50_000, id=np.zeros(100_000, int), size=sizes)
@@ -284,16 +249,17 @@ def test_a_long_trace_keeps_its_peak_and_says_that_it_was_not_tuned(
     assert "No settings were tried" in path.read_text("utf-8")
 
 
-def test_a_stream_that_is_slow_to_read_is_not_tuned(path, monkeypatch):
+@pytest.mark.parametrize(("most", "is_tuned"), [(2, True), (1, False)])
+def test_the_length_alone_decides_whether_settings_are_tried(path, monkeypatch, most, is_tuned):
     def chunks():
-        time.sleep(0.02)
-        yield {"op": ["alloc"], "id": [0], "size": [MiB]}
+        clock.append(clock[-1] + 60)  # as on a very busy machine
+        yield {"op": ["alloc", "alloc"], "id": [0, 1], "size": [MiB, MiB]}
 
-    monkeypatch.setattr(
-        import_module("jitalloc.answers.pictures.report.report"), "_SLOWEST_TUNED", 0.01
-    )
+    clock = [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
+    limit(monkeypatch, "report._MOST_TUNED", most)
     ja.report(ja.Stream(chunks), path, "torch-caching")
-    assert "No settings were tried" in path.read_text("utf-8")
+    assert ("No settings were tried" not in path.read_text("utf-8")) == is_tuned
 
 
 def test_it_says_when_no_capacity_would_do(path):
@@ -320,14 +286,18 @@ def test_huge_numbers_blocks_and_names_stay_under_ten_megabytes(path, untuned, v
     expect(page.locator("#map .tip")).to_contain_text(f"stream {2**62 + 1}")
 
 
-def test_source_lines_past_their_share_of_the_file_are_left_out_smallest_first(path, untuned):
+def test_source_lines_past_their_share_of_the_file_are_left_out_smallest_first(
+    path, untuned, visit
+):
     count, name = 15_000, "\U0001f600" * 280
     stacks = [(), *([(f"{name}{n}.py", 1, "f")] for n in range(count))]
     trace = combed(512 * np.arange(1, count + 1), stack=np.arange(count) + 1, stacks=stacks)
     ja.report(trace, path, "torch-caching")
     assert path.stat().st_size < 10**7
-    assert f"{name}{count - 1}.py:1 in f" in figures(path)["map"]["sources"]
-    assert re.search(r"source lines of [\d,]+ small blocks are left out", path.read_text("utf-8"))
+    assert f"{name}{count - 1}.py:1 in f" in figures(path)["stacks"]["sources"]
+    assert re.search(
+        r"source lines of [\d,]+ small blocks are left out", visit().inner_text("#map")
+    )
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,11 @@ class Blocks:
         return stack_marks(self.trace.origin)[self.stack]
 
     @cached_property
+    def category(self) -> np.ndarray:
+        """Its code of `CATEGORIES`."""
+        return infer_categories(self.trace, self.trace.origin, self.freed)[self.born]
+
+    @cached_property
     def level(self) -> np.ndarray:
         """The live bytes after each event. A request that failed counts for its own event only."""
         length = len(self.trace)
@@ -60,7 +65,7 @@ class Blocks:
             event = int(self.level.argmax()) if len(self.trace) else 0
         refused = np.isin(self.born, failed_events(self.trace.origin)) & (self.born != event)
         rows = np.flatnonzero((self.born <= event) & (self.died > event) & ~refused)
-        codes = infer_categories(self.trace, self.trace.origin, self.freed)[self.born]
+        codes = self.category.copy()
         codes[self._replaced_state(codes, rows, event)] = TEMPORARY
         return rows, codes[rows]
 

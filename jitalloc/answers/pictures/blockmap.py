@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jitalloc.answers.explain.explanation import Explanation
+from jitalloc.answers.explain.account import Account
 from jitalloc.answers.explain.parts import PARTS
 from jitalloc.replay.outcome import Outcome
 from jitalloc.support.text import printable
@@ -54,10 +54,8 @@ class BlockMap:
         return min(max(math.isqrt(len(self.parts)) - 1, 1), _MOST_ROWS)
 
 
-def block_map(explanation: Explanation, most: int, apart: Sequence[int] = ()) -> BlockMap:
+def block_map(account: Account, most: int, apart: Sequence[int] = ()) -> BlockMap:
     """The map in at most `most` cells. Blocks made by the few events in `apart` are not merged."""
-    account = explanation._account
-    assert account is not None
     blocks = account.moment.blocks
     is_hole = blocks["state"] == "hole"
     order = np.lexsort((-blocks["segment_held"], blocks["lane"]))

@@ -72,7 +72,8 @@ def plot_timeline(result: Outcome, ax: Any = None) -> Any:
 
 def plot_segments(result: Outcome, explanation: Explanation, ax: Any = None) -> Any:
     """Draw the segments of a moment, end to end and wrapped into rows."""
-    drawn, event = block_map(explanation, _CELLS), explanation.event
+    assert explanation._account is not None
+    drawn, event = block_map(explanation._account, _CELLS), explanation.event
     reserved = int(drawn.parts.sum())
     width = _row_width(reserved, drawn.rows)
     rows = max(-(-reserved // width), 1)

@@ -1,24 +1,28 @@
 """One HTML file that says where the memory went, and which settings would help."""
 
 import os
-import time
+from dataclasses import replace
 
 from jitalloc.answers.explain.explain import explain_outcome
 from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.pictures.report.page import page
+from jitalloc.answers.pictures.report.stack_table import StackTable
+from jitalloc.answers.pictures.report.view import View
 from jitalloc.answers.search.tune import tune_question
 from jitalloc.errors import ArgumentError, OutOfMemory
 from jitalloc.files.output import Kind, path_of, refuse_other_kind, replacing
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
-from jitalloc.replay.outcome import Outcome
+from jitalloc.replay.evidence import Evidence
 from jitalloc.replay.question import Question, ask
-from jitalloc.replay.run import Run
+from jitalloc.replay.run import length_of
 from jitalloc.support.text import Section
+from jitalloc.traces.trace import Stream
 from jitalloc.units import Size
 
-_MOST_TUNED, _SLOWEST_TUNED = 10_000_000, 0.5
-"""In events, and in seconds for one replay. The search makes hundreds, and would take minutes."""
+_MOST_TUNED = 250_000
+"""In events, of all the traces together. The search makes hundreds of replays."""
+_MOST_VIEWS = 8
 _REPORT = Kind("a report", lambda source: b"jitalloc report</title>" in source.head)
 
 
@@ -34,8 +38,8 @@ def report(
     """Write the verdict, timeline, block map and best settings as one page that works offline.
 
     It replays as `explain` does, and returns that answer. The file is under 10 MB for any trace,
-    and is written whole or not at all. Most of the time goes to `tune`, which is left out for a
-    trace of more than ten million events, or one whose replay takes more than half a second.
+    and is written whole or not at all. Most of the time goes to `tune`, which is left out past
+    250,000 events. Given several traces of a job, the page opens with the worst and can switch.
     A file at `path` that is not a report raises `FileError`, unless `overwrite`.
     """
     target = os.path.realpath(path_of(path))
@@ -43,26 +47,41 @@ def report(
         raise ArgumentError(f"{path} is the trace: choose another name for the report")
     refuse_other_kind(path, _REPORT, overwrite)
     with replacing(path) as file:
-        question = ask(trace, policy, capacity, start).repeatable("report")
-        outcome = question.failing_outcome()
-        explanation = explain_outcome(question, outcome)
-        file.write(page(outcome, explanation, _settings(question, outcome)).encode())
-    return explanation
+        views, stacks = _views(ask(trace, policy, capacity, start).repeatable("report"))
+        first = next(iter(views.values()))
+        file.write(page(views, stacks, _settings(first)).encode())
+    return first.explanation
 
 
-def _settings(question: Question, result: Outcome) -> list[Section]:
-    if result.events > _MOST_TUNED or _seconds_to_replay(result) > _SLOWEST_TUNED:
+def _views(question: Question) -> tuple[dict[str, View], StackTable]:
+    """Of the worst trace, and of those others that fail or have the most live data."""
+    outcome = question.failing_outcome()
+    explanation = explain_outcome(question, outcome)
+    others = explanation.ranks[1:]
+    kept = sorted(others, key=lambda rank: (rank.fits is not False, -rank.peak_live))
+    kept = kept[: _MOST_VIEWS - 1]
+    count = 1 + len(kept)
+    stacks = StackTable(count)
+    views = {next(iter(question.ranks), ""): View(question, outcome, explanation, stacks, count)}
+    for rank in sorted(kept, key=others.index):
+        each = question.ranks[rank.name]
+        outcome = each.failing_outcome()
+        views[rank.name] = View(each, outcome, explain_outcome(each, outcome), stacks, count)
+    return views, stacks
+
+
+def _settings(view: View) -> list[Section]:
+    question = view.question
+    others = list(question.ranks.values())[1:]
+    lengths = [length_of(rank.trace) or rank.outcome().events for rank in others]
+    if view.outcome.events + sum(lengths) > _MOST_TUNED:
         return [
-            f"No settings were tried: hundreds of replays of these {result.events:,} events would "
-            "take minutes or more. To search anyway, run jitalloc tune."
+            f"No settings were tried, since that takes hundreds of replays and the page does it "
+            f"only up to {_MOST_TUNED:,} events. To search, run jitalloc tune."
         ]
+    if isinstance(question.trace, Stream):  # or each replay would read it again
+        question = replace(question, evidence=Evidence(question.trace.load()))
     try:
         return tune_question(question).sections()
     except OutOfMemory as error:
         return [f"The settings cannot be ranked: {error}."]
-
-
-def _seconds_to_replay(result: Outcome) -> float:
-    began = time.perf_counter()
-    Run(result.setup).finish()
-    return time.perf_counter() - began

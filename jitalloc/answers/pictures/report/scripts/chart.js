@@ -1,43 +1,16 @@
 // What the two charts share: a zoomable range of one axis, a cursor on it, and a tip.
 
-const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 const LEAST_DRAG = 5;
-
-const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
-const formatCount = (count) => count.toLocaleString("en-US");
-
-function formatSize(size) {
-  let unit = 0;
-  while (unit < UNITS.length - 1 && size >= 1024 ** (unit + 1)) unit++;
-  return `${Number((size / 1024 ** unit).toFixed(unit ? 2 : 0))} ${UNITS[unit]}`;
-}
-
-/** Strings among the children become text nodes, so nothing from a trace is read as markup. */
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
-
-/** A line of a tip, from a series that has a name, a colour and bytes for each item. */
-function amount({ name, colour, bytes }, item) {
-  const size = element("span", "", formatSize(bytes[item]));
-  return element("div", "amount", element("i", `swatch ${colour}`), name, " ", size);
-}
 
 /**
  * Shows items (points or cells) that tile an axis: item i spans bounds[i] to bounds[i + 1].
  * A subclass has height, paint(), paintCursor(), shade(low, high), valueAt(x, y),
- * placeOf(value), describe(item) and describeView().
+ * placeOf(value), describe(item) and describeView(). A click or Enter calls choose(item).
  */
 class Chart {
-  constructor(section, bounds, narrowest) {
+  constructor(section, choose) {
     this.section = section;
-    this.bounds = bounds;
-    this.items = bounds.length - 1;
-    this.total = bounds[this.items];
-    this.narrowest = Math.min(narrowest, this.total);
-    [this.low, this.high] = [0, this.total];
+    this.choose = choose;
     this.cursor = this.drag = null;
     this.canvas = section.querySelector("canvas");
     this.pen = this.canvas.getContext("2d");
@@ -45,32 +18,32 @@ class Chart {
     const controls = document.querySelector("#controls").content;
     section.querySelector(".heading").append(controls.cloneNode(true));
     this.tip = section.querySelector(".tip");
+    new ResizeObserver(() => {
+      if (this.canvas.clientWidth !== this.width) this.draw();
+    }).observe(this.canvas);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
+    this.listen();
   }
 
   get span() {
     return this.high - this.low;
   }
 
-  start() {
+  /** Show the whole of a new axis. */
+  lay(bounds, narrowest) {
+    this.bounds = bounds;
+    this.items = bounds.length - 1;
+    this.total = bounds[this.items] - bounds[0];
+    this.narrowest = Math.min(narrowest, this.total);
+    this.cursor = null;
+    this.tip.hidden = true;
     this.canvas.style.height = `${this.height}px`;
-    this.draw();
-    new ResizeObserver(() => {
-      if (this.canvas.clientWidth !== this.width) this.draw();
-    }).observe(this.canvas);
-    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
-    if (this.items) this.listen();
-    else this.section.querySelector(".controls").hidden = true;
-    return this;
+    this.canvas.inert = this.section.querySelector(".controls").hidden = !this.items;
+    this.reset();
   }
 
   itemAt(value) {
-    let [first, last] = [0, this.items - 1];
-    while (first < last) {
-      const middle = (first + last + 1) >> 1;
-      if (this.bounds[middle] <= value) first = middle;
-      else last = middle - 1;
-    }
-    return first;
+    return clamp(lastUpTo(this.bounds, value), 0, this.items - 1);
   }
 
   isSeen(item) {
@@ -85,13 +58,13 @@ class Chart {
 
   show(low, span) {
     span = clamp(span, this.narrowest, this.total);
-    this.low = clamp(low, 0, this.total - span);
+    this.low = clamp(low, this.bounds[0], this.bounds[this.items] - span);
     this.high = this.low + span;
     this.draw();
   }
 
   reset() {
-    this.show(0, this.total);
+    this.show(this.bounds[0], this.total);
   }
 
   zoom(factor, around) {
@@ -125,10 +98,11 @@ class Chart {
   /** Paint the view, and keep a copy, so that moving the cursor costs no new painting. */
   draw() {
     const { canvas, pen, picture } = this;
+    this.width = canvas.clientWidth;
+    if (!this.width) return; // another device is on show
     const style = getComputedStyle(canvas);
     const colours = {};
     this.colour = (name) => (colours[name] ??= style.getPropertyValue(`--${name}`).trim());
-    this.width = Math.max(canvas.clientWidth, 1);
     canvas.width = picture.width = Math.ceil(this.width * devicePixelRatio);
     canvas.height = picture.height = Math.ceil(this.height * devicePixelRatio);
     pen.scale(devicePixelRatio, devicePixelRatio);
@@ -142,6 +116,7 @@ class Chart {
   }
 
   drawCursor() {
+    if (!this.width) return;
     const { pen, picture, drag } = this;
     const whole = [0, 0, picture.width / devicePixelRatio, picture.height / devicePixelRatio];
     pen.clearRect(...whole);
@@ -213,9 +188,11 @@ class Chart {
       hover(event);
     });
     on("pointerup", (event) => {
-      const { from, to, isLong } = this.drag ?? {};
+      if (!this.drag) return;
+      const { from, to, isLong } = this.drag;
       this.drag = null;
       if (isLong) this.show(Math.min(from, to), Math.abs(to - from));
+      else this.choose(this.itemAt(from));
       hover(event);
     });
     on("pointerleave", (event) => event.pointerType === "touch" || leave());
@@ -224,15 +201,12 @@ class Chart {
     on("dblclick", () => this.reset());
     on("keydown", (event) => this.press(event));
 
-    // A chart that slides under the pointer must not stop the page from scrolling.
-    let scrolled = -Infinity;
-    addEventListener("wheel", (event) => event.defaultPrevented || (scrolled = event.timeStamp));
+    // The wheel alone scrolls the page. A pinch on a touchpad comes as the wheel with Ctrl.
     on("wheel", (event) => {
       const pixels = event.deltaMode ? 30 : 1;
       const sideways = event.deltaX || (event.shiftKey ? event.deltaY : 0);
       const pans = event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY);
-      const hasNoEffect = this.span === this.total && (pans || event.deltaY > 0);
-      if (hasNoEffect || event.timeStamp - scrolled < 300) return;
+      if (pans ? this.span === this.total : !(event.ctrlKey || event.metaKey)) return;
       event.preventDefault();
       if (pans) this.show(this.low + (sideways * pixels * this.span) / 2000, this.span);
       else this.zoom(Math.exp((event.deltaY * pixels) / 400), valueOf(event));
@@ -250,6 +224,7 @@ class Chart {
       ArrowRight: () => this.step(1, event.shiftKey),
       Home: () => this.moveTo(0),
       End: () => this.moveTo(this.items - 1),
+      Enter: () => this.cursor === null || this.choose(this.cursor),
       Escape: () => this.point(null),
       "+": () => this.zoom(1 / 2),
       "=": () => this.zoom(1 / 2),

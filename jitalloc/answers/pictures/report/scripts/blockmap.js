@@ -5,18 +5,54 @@ const [NO_EDGE, HOLE_EDGE, SEGMENT_EDGE] = [0, 1, 2];
 const THINNEST = 5; // the pixels that a block or segment needs to get its bounds drawn
 
 class BlockMap extends Chart {
-  constructor(section, data) {
+  matches = null; // during a search: says whether a stack is found
+
+  /** `facts` are the trace's: its `stacks`, `categories`, `events` and `old` events. */
+  constructor(section, facts, choose) {
+    super(section, choose);
+    this.facts = facts;
+  }
+
+  /** Draw one moment's cells. */
+  load(data) {
     const bounds = [0];
     data.cells.size.forEach((_, cell) => {
       bounds.push(data.parts.reduce((end, part) => end + part.bytes[cell], bounds[cell]));
     });
-    // Below a share of 2^-40 the axis's own numbers are too coarse.
-    super(section, bounds, Math.max(256, bounds.at(-1) / 2 ** 40));
     this.data = data;
     this.cells = data.cells;
+    this.chosen = null;
     this.height = ROW.top + data.rows * ROW.pitch;
     this.edges = [...data.cells.edge.keys()].filter((cell) => data.cells.edge[cell] !== NO_EDGE);
-    section.querySelector("#holes").hidden = !data.cells.edge.includes(HOLE_EDGE);
+    this.showKey();
+    this.showCounts();
+    // Below a share of 2^-40 the axis's own numbers are too coarse.
+    this.lay(bounds, Math.max(256, bounds.at(-1) / 2 ** 40));
+  }
+
+  showKey() {
+    const entry = (colour, words) => element("span", "entry", swatch(colour), words);
+    const entries = this.data.parts.flatMap(({ colour, name, bytes }) => {
+      const total = sum(bytes);
+      return total ? [entry(colour, `${name}, ${formatSize(total)}`)] : [];
+    });
+    entries.push(entry("segment", "start of a segment"));
+    if (this.cells.edge.includes(HOLE_EDGE)) entries.push(entry("hole", "unmapped addresses"));
+    this.section.querySelector(".key").replaceChildren(...entries);
+  }
+
+  showCounts() {
+    const { blocks, stack } = this.cells;
+    const merged = sum(blocks.filter((count) => count > 1));
+    const leftOut = stack.filter((number) => number === LEFT_OUT).length;
+    const whole = `${counted(sum(blocks), "block")} in ${counted(this.data.segments, "segment")}`;
+    this.section.querySelector(".counts").textContent = [
+      `${whole}, end to end and wrapped like text.`,
+      merged
+        ? `${formatCount(merged)} small blocks are merged into runs, whose bytes are exact.`
+        : "",
+      leftOut ? `The source lines of ${counted(leftOut, "small block")} are left out.` : "",
+    ].join(" ");
   }
 
   get rowWidth() {
@@ -63,14 +99,34 @@ class BlockMap extends Chart {
     const badges = this.badges();
     this.paintParts(first, last);
     for (let cell = first; cell <= last; cell++) this.paintBlock(cell, badges);
+    if (this.matches) this.fadeOthers(first, last);
     this.paintEdges();
     this.paintBadges(badges);
+    if (this.chosen !== null && this.isSeen(this.chosen)) this.outline(this.chosen);
+  }
+
+  /** Leave only the blocks that a search has found in full colour. */
+  fadeOthers(first, last) {
+    let from = this.low;
+    this.pen.fillStyle = this.colour("card");
+    this.pen.globalAlpha = 0.75;
+    for (let cell = first; cell <= last; cell++) {
+      if (!this.matches(this.cells.stack[cell])) continue;
+      this.shade(from, this.bounds[cell]);
+      from = this.bounds[cell + 1];
+    }
+    this.shade(from, this.high);
+    this.pen.globalAlpha = 1;
   }
 
   paintCursor() {
+    this.outline(this.cursor);
+  }
+
+  outline(cell) {
     this.pen.strokeStyle = this.colour("ink");
     this.pen.lineWidth = 2;
-    const pieces = this.pieces(this.bounds[this.cursor], this.bounds[this.cursor + 1], 1);
+    const pieces = this.pieces(this.bounds[cell], this.bounds[cell + 1], 1);
     for (const piece of pieces) this.pen.strokeRect(...piece);
   }
 
@@ -155,6 +211,7 @@ class BlockMap extends Chart {
     this.canvas.focus();
     this.show(from - (to - from) / 4, 1.5 * (to - from));
     this.point(cell);
+    this.choose(cell);
   }
 
   describe(cell) {
@@ -169,15 +226,26 @@ class BlockMap extends Chart {
     const place = [`segment ${of.segment}`, `offset ${formatSize(of.offset)}`];
     if (of.stream !== "0") place.push(`stream ${of.stream}`);
     if (of.private_pool !== "0") place.push(`private pool ${of.private_pool}`);
-    if (!isRun && of.event >= 0) place.push(`allocated at event ${formatCount(of.event)}`);
+    if (!isRun && of.event >= 0) place.push(...this.life(of));
     const where = of.segments > 1 ? `in ${formatCount(of.segments)} segments` : place.join(", ");
-    const source = this.data.sources[of.source];
+    const source = of.stack === OLD_WITHOUT_STACK ? "" : this.facts.stacks.source(of.stack);
     return [
       title,
       ...this.data.parts.filter((part) => part.bytes[cell]).map((part) => amount(part, cell)),
       element("div", "faint", where),
       ...(source ? [element("code", "", source)] : []),
     ];
+  }
+
+  /** When a block came and went, and what it holds, as far as the page knows. */
+  life({ event, died, category }) {
+    const { old, events, categories } = this.facts;
+    const words = [
+      event < old ? "older than the recording" : `allocated at event ${formatCount(event)}`,
+    ];
+    if (died < events) words.push(`freed at event ${formatCount(died)}`);
+    if (category) words.push(`category: ${categories[category]}`);
+    return words;
   }
 
   describeView() {

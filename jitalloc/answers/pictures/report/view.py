@@ -1,0 +1,195 @@
+"""All the figures that the page's script has of one trace: of one device or rank."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitalloc.answers.explain.account import Account
+from jitalloc.answers.explain.explanation import Explanation
+from jitalloc.answers.explain.live_data import LiveData
+from jitalloc.answers.explain.parts import PARTS
+from jitalloc.answers.pictures.blockmap import block_map
+from jitalloc.answers.pictures.report.data import Timeline, let_go_at
+from jitalloc.answers.pictures.report.encoding import deltas, packed
+from jitalloc.answers.pictures.report.history import History, follow
+from jitalloc.answers.pictures.report.stack_table import NO_STACK, OLD_WITHOUT_STACK, StackTable
+from jitalloc.replay.moment import moments_after
+from jitalloc.replay.outcome import Outcome
+from jitalloc.replay.question import Question
+from jitalloc.traces.origin import UNKNOWN
+
+# The views of a page share these. With every number at its longest, the cells take 4.5 MB and the
+# points 2.5 MB.
+_CELLS, _POINTS, _STEPS = 20_000, 1 << 15, 4000
+
+_KEY_FAILURES, _KEY_SAMPLES, _KEY_CELLS = 10, 40, 2000
+_MOST_SAMPLED = 300_000
+"""The blocks that all the evenly spaced moments may have together."""
+
+
+class View:
+    """One of a page's `views` traces. Its stacks go into `stacks`."""
+
+    def __init__(
+        self,
+        question: Question,
+        outcome: Outcome,
+        explanation: Explanation,
+        stacks: StackTable,
+        views: int,
+    ) -> None:
+        assert explanation._account is not None
+        self.question, self.outcome, self.explanation = question, outcome, explanation
+        self.views, self._account = views, explanation._account
+        self._live = LiveData(question)
+        self._blocks = blocks = self._live.blocks
+        self.old = blocks.old if blocks else question.evidence.old_blocks
+        """How many of the first events stand for blocks that are older than the recording."""
+        self._stacks = stacks.add(question.trace.origin.stacks, self._wanted_stacks())
+        self.timeline: Timeline | None = None
+        """None if the trace has no history."""
+        if question.evidence.has_history and outcome.events:
+            self.timeline = Timeline(outcome, self.old, _POINTS // views)
+
+    def _wanted_stacks(self) -> np.ndarray:
+        """The verdict's request, its blocks from the largest down, and then the other blocks."""
+        moment = self._account.moment
+        by_size = moment.blocks["stack"][np.argsort(-moment.blocks["size"])]
+        wanted = [np.array([moment.stack]), by_size]
+        if self._blocks:
+            largest = np.zeros(len(self.question.trace.origin.stacks), np.int64)
+            np.maximum.at(largest, self._blocks.stack, self._blocks.size)
+            wanted.append(np.argsort(-largest))
+        return np.concatenate(wanted)
+
+    def data(self) -> dict[str, Any]:
+        """What the page needs for its first picture."""
+        pins = [pin.event for pin in self.explanation.pins]
+        drawn = self._map(self._account, _CELLS // self.views, pins)
+        drawn["words"] = self.explanation.moment
+        return {
+            "events": self.outcome.events,
+            "old": self.old,
+            "hasStacks": len(self._stacks) > 1,
+            "map": drawn,
+            "timeline": self._timeline_data(),
+        }
+
+    def _timeline_data(self) -> dict[str, Any] | None:
+        if self.timeline is None:
+            return None
+        growth = self._live.growth
+        steps = growth.steps if growth else np.zeros(0, np.int64)
+        every = max(-(-len(steps) * self.views // _STEPS), 1)
+        return self.timeline.data() | {
+            "explained": self.explanation.event,
+            "peak": self._peak(self.timeline),
+            "steps": steps[::every],
+            "stepsPerMark": every,
+        }
+
+    def _peak(self, timeline: Timeline) -> int:
+        """The event of the peak of live data: `explain`'s own, unless this replay lost blocks."""
+        if self._blocks and not self.outcome.failures:
+            return max(self.question.evidence.held_peak.event, self.old - 1, 0)
+        return int(timeline.fullest[timeline.levels["requested"].argmax()])
+
+    def details(self, room: int) -> str:
+        """The other moments and the stacked series, packed into at most `room` bytes."""
+        return next(
+            (text for text in map(packed, self._details()) if len(text) <= room), packed({})
+        )
+
+    def _details(self) -> Iterator[dict[str, Any]]:
+        """Ever smaller choices."""
+        timeline, blocks, outcome = self.timeline, self._blocks, self.outcome
+        if timeline is None or not timeline.is_refined:
+            return
+        points: dict[str, Any] = {"fullest": deltas(timeline.fullest)}
+        if blocks and outcome.failure_count == len(outcome.failures):
+            points["stacked"] = timeline.stacked(blocks, blocks.category)
+        if blocks and (history := follow(outcome, blocks)):
+            yield points | {"history": self._history(history)}
+        key, events = self._key_events(timeline)
+        moments = [
+            self._map(Account(moment), _KEY_CELLS)
+            for moment in moments_after(outcome.setup, events)
+        ]
+        yield points | {"moments": moments}
+        moments = [moment for moment in moments if moment["event"] in key]
+        yield points | {"moments": moments}
+        yield {"moments": moments}
+
+    def _key_events(self, timeline: Timeline) -> tuple[set[int], list[int]]:
+        """The start, the peak, the first failures and the end; then also evenly spaced events."""
+        outcome, fullest = self.outcome, timeline.fullest
+        key = {max(self.old - 1, 0), self._peak(timeline), outcome.events - 1}
+        key |= set(outcome.failures[:_KEY_FAILURES])
+        count = min(_KEY_SAMPLES, _MOST_SAMPLED // (len(self._account.free) + 1))
+        samples = fullest[np.linspace(0, len(fullest), count + 2, dtype=np.int64)[1:-1]]
+        return key, sorted(key | set(samples.tolist()))
+
+    def _history(self, history: History) -> dict[str, Any]:
+        blocks, rows, failed = self._blocks, history.rows, self.outcome.failures
+        assert blocks is not None
+        born, died = blocks.born[rows], blocks.died[rows]
+        return {
+            "blocks": history.placed
+            | {
+                "born": deltas(born),
+                "life": died - born,
+                "wait": died - let_go_at(blocks)[rows],
+                "rounding": history.placed["size"] - blocks.size[rows],
+                "stack": self._stack_numbers(blocks.stack[rows], born),
+                "category": blocks.category[rows],
+            },
+            "stretches": history.stretches,
+            "lanes": history.lanes,
+            "failures": history.failures
+            | {
+                "event": failed,
+                "size": blocks.trace.size[failed],
+                "stack": self._stacks[blocks.trace["stack"][failed]],
+            },
+        }
+
+    def _stack_numbers(self, stacks: np.ndarray, born: np.ndarray) -> np.ndarray:
+        numbers = self._stacks[stacks]
+        is_old = (born != UNKNOWN) & (born < self.old)
+        return np.where(is_old & (numbers == NO_STACK), OLD_WITHOUT_STACK, numbers)
+
+    def _map(self, account: Account, most: int, pins: Sequence[int] = ()) -> dict[str, Any]:
+        moment, drawn = account.moment, block_map(account, most, pins)
+        cells: dict[str, Any] = dict(drawn.cells)
+        event, is_one = cells["event"], cells["blocks"] == 1
+        cells["stack"] = self._stack_numbers(cells["stack"], event) * is_one
+        for name in ("stream", "private_pool"):  # a script's numbers would round a large handle
+            cells[name] = cells[name].astype(str)
+        if self._blocks and len(self._blocks.born):
+            rows = np.searchsorted(self._blocks.born, event)
+            cells |= {"category": self._blocks.category[rows], "died": self._blocks.died[rows]}
+        failure = {"size": moment.request, "stack": int(self._stacks[moment.stack])}
+        return {
+            "event": moment.event,
+            "failure": failure if moment.failed else None,
+            "parts": [
+                {"colour": name, "name": words, "bytes": column}
+                for (name, words), column in zip(PARTS.items(), drawn.parts.T, strict=True)
+            ],
+            "cells": cells,
+            "holders": self._holders(account),
+            "pins": [int((event == pin).argmax()) for pin in pins],
+            "rows": drawn.rows,
+            "segments": drawn.segments,
+        }
+
+    def _holders(self, account: Account) -> list[list[int]]:
+        """For each stack that has live data: its number, the bytes and the blocks."""
+        size, blocks = account.bytes["live"], account.moment.blocks
+        live = size > 0
+        stacks = self._stack_numbers(blocks["stack"][live], blocks["event"][live])
+        numbers, which, counts = np.unique(stacks, return_inverse=True, return_counts=True)
+        totals = np.zeros(len(numbers), np.int64)
+        np.add.at(totals, which, size[live])
+        return np.column_stack([numbers, totals, counts]).tolist()
