@@ -274,6 +274,10 @@ def test_huge_numbers_blocks_and_names_stay_under_ten_megabytes(path, untuned, v
     sizes[::10] *= 30
     stack = np.arange(count) // 10 + 1
     trace = combed(sizes, stack=stack, stacks=stacks, stream=np.full(count, 2**62 + 1))
+    # A first block that is freed at once leaves used memory for the others to pin.
+    head = {"op": [0, 1], "id": [0, 0], "size": [5 * 10**13, 0], "stream": [2**62 + 1] * 2}
+    columns = {name: np.append(head.get(name, [0, 0]), trace[name]) for name in trace.columns}
+    trace = ja.Trace(**columns, stacks=stacks)
     trace.origin = replace(trace.origin, source=name * 10_000, notes=(name * 100,) * 5000)
     explanation = ja.report(trace, path, "torch-caching")
     assert path.stat().st_size < 10**7
