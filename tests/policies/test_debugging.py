@@ -1,8 +1,10 @@
 import json
+import re
 
 import pytest
 
 import jitalloc as ja
+from jitalloc.cli import main
 from jitalloc.policies.registry import MODELS
 from tests.conftest import ROOT
 from tests.events import trace_of
@@ -126,3 +128,12 @@ print(ja.simulate("tests/data/traces/bfc-dump.log", check=True).start, len(check
 def test_own_lists_holes_and_a_recorded_start_raise_no_false_alarm():
     """Plain Python, since it would take minutes to compile each of these policies again."""
     assert python("-c", RECORDED, cwd=ROOT, NUMBA_DISABLE_JIT=1).stdout == "recorded 4\n"
+
+
+def test_the_replay_command_checks_and_gives_the_means_on_request(tmp_path, capsys):
+    TRACE.write(path := tmp_path / "run.csv")
+    replay = ["replay", str(path), "--policy", "faulty", "--json"]
+    assert main([*replay, "--check", "--means"]) == 0
+    assert json.loads(capsys.readouterr().out)["means"] == ja.simulate(TRACE, "faulty").means
+    assert main([*replay, "--check", "--set", f"fault={faulty.LEAK}"]) != 0
+    assert re.search(AT_FREE, capsys.readouterr().err)
