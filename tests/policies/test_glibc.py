@@ -36,8 +36,15 @@ def test_fresh_random_calls_are_served_as_this_machine_serves_them(seed, tmp_pat
         ({}, [f"alloc,1,{32 * MiB - 4120},0", "free,1,0,0", f"alloc,2,{MiB},0"]),
         ({"top_pad": 0}, ["alloc,1,8,0", "alloc,2,8,1"]),
         ({}, ["release,0,0,1", "alloc,1,8,0", "alloc,2,0,1"]),
+        ({"top_pad": 0}, ["alloc,1,3400,0", "release,0,0,0"]),
     ],
-    ids=["32 MiB moves nothing", "a page less does", "least heap", "trim comes first"],
+    ids=[
+        "32 MiB moves nothing",
+        "a page less does",
+        "least heap",
+        "trim comes first",
+        "trim grows",
+    ],
 )
 def test_an_edge_is_served_as_this_machine_serves_it(settings, rows, tmp_path):
     policy, path = ja.policy("glibc", **settings), tmp_path / "calls.csv"

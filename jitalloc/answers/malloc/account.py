@@ -59,7 +59,7 @@ def holdings_at(setup: Setup, moment: Moment, most_blockers: int) -> Holdings:
         threshold=threshold,
         with_one_arena=held_with(arena_max=1) if found.threads[1:] else None,
         with_fixed_threshold=held_with(mmap_threshold=first_threshold) if threshold else None,
-        trim_returns=moment.reserved - trimmed.heap.reserved,
+        trim_returns=max(moment.reserved - trimmed.heap.reserved, 0),
         trim_drops=int(_survey(trimmed).droppable.sum()),
     )
 

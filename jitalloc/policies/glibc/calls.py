@@ -97,7 +97,7 @@ def release(heap: Heap, settings: Settings, lane: int) -> None:
     for _ in range(settings.arenas):
         consolidate(heap, arena)
         arena = heap.lane_state[arena + NEXT_ARENA]
-    trim_top(heap, settings.main_arena, 0)
+    trim_top(heap, settings, settings.main_arena, 0)
 
 
 @inlined

@@ -66,7 +66,7 @@ def free_chunk(heap: Heap, settings: Settings, thread: int, arena: int, chunk: i
         if arena != settings.main_arena:
             drop_empty_heaps(heap, settings, arena)
         if heap.size[heap.lane_state[arena + TOP]] >= settings.trim_threshold:
-            trim_top(heap, arena, settings.top_pad)
+            trim_top(heap, settings, arena, settings.top_pad)
 
 
 @kernel

@@ -108,10 +108,11 @@ def grow_main(heap: Heap, settings: Settings, lack: int) -> bool:
 
 
 @kernel
-def trim_top(heap: Heap, arena: int, pad: int) -> None:
+def trim_top(heap: Heap, settings: Settings, arena: int, pad: int) -> None:
     top = heap.lane_state[arena + TOP]
     spare = (heap.size[top] - MIN_CHUNK - 1 - pad) & -PAGE
-    if spare > 0:
+    # glibc compares the main top's -1 spare bytes as unsigned, and so grows a top of one chunk.
+    if spare > 0 or (arena == settings.main_arena and heap.size[top] == MIN_CHUNK):
         extend(heap, top, -spare)
 
 
