@@ -315,7 +315,7 @@ def test_source_lines_past_their_share_of_the_file_are_left_out_smallest_first(
 def test_a_refused_call_leaves_the_old_file(path, arguments, words):
     path.write_text("old")
     with pytest.raises(ja.ArgumentError, match=words):
-        ja.report(path=path, **arguments)
+        ja.report(path=path, overwrite=True, **arguments)
     assert [(file, file.read_text()) for file in path.parent.iterdir()] == [(path, "old")]
 
 

@@ -168,8 +168,9 @@ def test_a_block_and_the_failure_show_their_whole_stack(path, visit):
     keep = ["c10::allocate", "at::empty", "loss.py:3 in keep", "train.py:90 in main"]
     expect(page.locator("#request summary").first).to_contain_text("10 MiB: loss.py:3 in keep")
     page.click("#request > summary")
-    page.click("#request .stack summary")
-    assert page.locator("#request .frame").all_inner_texts() == keep
+    expect(page.locator("#request .frame:visible")).to_have_text(keep[2:])
+    page.check("#request input")
+    expect(page.locator("#request .frame:visible")).to_have_text(keep)
     page.click("#map canvas", position={"x": 300, "y": 15})
     forward = ["torch/nn/linear.py:5 in forward", "model.py:12 in forward", "train.py:90 in main"]
     expect(page.locator("#chosen .frame")).to_have_text(forward)

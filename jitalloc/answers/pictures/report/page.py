@@ -82,10 +82,10 @@ def _ranks(explanation: Explanation, viewed: int) -> str:
         return ""
     ran = {True: "runs", False: '<b class="failed">fails</b>', None: "not known"}
     rows = [
-        (size(rank.peak_live), size(rank.peak_reserved), ran[rank.fits], text(rank.name))
+        (text(rank.name), size(rank.peak_live), size(rank.peak_reserved), ran[rank.fits])
         for rank in ranks[:_MOST_RANKS]
     ]
-    content = table(("peak live", "peak reserved", "outcome", "trace"), rows, range(3))
+    content = table(("trace", "peak live", "peak reserved", "outcome"), rows, (1, 2, 3))
     content += more(len(ranks) - len(rows), "trace", ALL_ROWS)
     if viewed < len(ranks):
         content += (

@@ -28,7 +28,7 @@ def view_markup(view: View) -> str:
     return filled(
         "view.html",
         outcome="failed" if explanation.failed else "ran" if explanation.fits else "faint",
-        moment=_moment(explanation),
+        moment=_moment(view),
         assumption=prose(assumption),
         headline=prose(explanation.headline),
         reasons=prose(explanation.reasons),
@@ -44,11 +44,13 @@ def view_markup(view: View) -> str:
     )
 
 
-def _moment(explanation: Explanation) -> str:
+def _moment(view: View) -> str:
+    explanation = view.explanation
     if explanation.event is None and not explanation.reserved:
         return "The trace has no events"
     if explanation.failed:
-        return f"Out of memory. {explanation.moment}"
+        when = f" at event {explanation.event}" if view.timeline else ""
+        return f"Out of memory: {size(explanation.request)} failed{when}"
     return f"No allocation failed. {explanation.moment}" if explanation.fits else explanation.moment
 
 
@@ -88,7 +90,7 @@ def _facts(view: View) -> str:
     facts = {
         "device": text(view.explanation.device),
         "policy": text(str(outcome.policy)),
-        kind: "no limit" if limit is None else size(limit),
+        kind: size(limit) if limit is not None else "no limit" if view.timeline else "",
     }
     if view.timeline:
         events = counted(outcome.events - view.old, "event")
@@ -149,7 +151,7 @@ def _pins(view: View) -> str:
             f'<button type="button" class="pin" aria-label="Show pin {n} on the map">{n}</button>',
             size(pin.pinned),
             size(pin.size),
-            f"{pin.event:,}" if pin.event >= view.old else "before",
+            f"{pin.event:,}" if pin.event >= view.old else "older",
             source(pin.source),
         )
         for n, pin in enumerate(explanation.pins, start=1)

@@ -31,7 +31,12 @@ switchTo(0);
 switches.forEach((button, number) => button.addEventListener("click", () => switchTo(number)));
 
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select"))
+  if (
+    event.ctrlKey ||
+    event.metaKey ||
+    event.altKey ||
+    event.target.matches("[type=search], select")
+  )
     return;
   view.jump(event.key.toLowerCase(), event.shiftKey);
 });

@@ -30,30 +30,20 @@ class Stacks {
     return { text: this.source(stack) || "(no stack)", kind: NATIVE };
   }
 
-  /** Every frame. Where there are Python frames, each run of native ones is folded. */
+  /** Every frame. Where there are Python frames, the native ones show only on request. */
   list(stack) {
     const frames = this.frames(stack);
-    const hasPython = frames.some(({ kind }) => kind !== NATIVE);
-    const line = ({ text, kind }) => element("code", `frame ${KINDS[kind]}`, text);
-    const runs = [];
-    for (const frame of frames) {
-      const joins = frame.kind === NATIVE && runs.at(-1)?.[0].kind === NATIVE;
-      if (joins) runs.at(-1).push(frame);
-      else runs.push([frame]);
-    }
-    const lines = runs.flatMap((run) => {
-      if (!hasPython || run.length < 2) return run.map(line);
-      const summary = element("summary", "faint", counted(run.length, "native frame"));
-      return element("details", "", summary, ...run.map(line));
-    });
-    const isWhole = this.data.call[stack] >= 0 || stack <= OLD_WITHOUT_STACK;
+    const lines = frames.map(({ text, kind }) => element("code", `frame ${KINDS[kind]}`, text));
+    if (stack <= OLD_WITHOUT_STACK) return element("div", "stack", ...lines);
+    const isWhole = this.data.call[stack] >= 0;
     const remark = isWhole ? "Innermost call first" : "The page had no room for the other frames";
-    return element(
-      "div",
-      "stack",
-      ...(stack > OLD_WITHOUT_STACK ? [element("div", "faint", remark)] : []),
-      ...lines,
-    );
+    const heading = element("div", "faint", remark);
+    const native = frames.filter(({ kind }) => kind === NATIVE).length;
+    if (native && native < frames.length) {
+      const box = Object.assign(element("input", ""), { type: "checkbox" });
+      heading.append(" ", element("label", "", box, counted(native, "native frame")));
+    }
+    return element("div", "stack", heading, ...lines);
   }
 }
 

@@ -1,11 +1,11 @@
 // Bytes by event: the three levels, or live data as a stack of series under the reserved level.
 
-const PLOT = { left: 64, top: 30, bottom: 22 };
+const PLOT = { left: 64, top: 42, bottom: 22 };
 const HEADROOM = 4; // a capacity further above the lines than this would flatten them
 const START_SHARE = 0.06; // of the axis, for the state that is older than the recording
 
 class Timeline extends Chart {
-  height = 260;
+  height = 276;
   floor = this.height - PLOT.bottom;
   stacked = []; // from the bottom up; empty while the levels are drawn
   off = new Set(); // the series that the reader has hidden
@@ -215,10 +215,10 @@ class Timeline extends Chart {
       if (steps[mark] < this.low || steps[mark] >= this.high) continue;
       const x = Math.round(this.x(steps[mark])) + 0.5;
       this.pen.globalAlpha = 0.6;
-      this.rule(x, PLOT.top - 12, x, this.floor, "faint");
+      this.rule(x, PLOT.top - 25, x, this.floor, "faint");
       this.pen.globalAlpha = 1;
       if (x < free || x + room - 8 > this.width) continue;
-      this.write(`step ${formatCount(mark * stepsPerMark)}`, x + 4, PLOT.top - 7, "faint", "left");
+      this.write(`step ${formatCount(mark * stepsPerMark)}`, x + 4, PLOT.top - 19, "faint", "left");
       free = x + room - 8;
     }
   }
@@ -227,7 +227,7 @@ class Timeline extends Chart {
     const { pen, data } = this;
     const isSeen = (event) => this.isSeen(this.itemAt(event));
     const xOf = (event) => {
-      const value = event < data.old ? this.middleOf(0) : event + 0.5;
+      const value = event < data.old ? data.old : event + 0.5;
       return clamp(Math.round(this.x(value)), PLOT.left, this.width - 2) + 0.5;
     };
     const flag = (event, name, width, dashes) => {
