@@ -47,7 +47,7 @@ def main() -> None:
         path = Path(folder, "report.html")
         ja.report(ROOT / "examples/distilgpt2-adam.json.gz", path, "torch-caching", "1.6GiB")
         page = launch(playwright, executable).new_page(
-            viewport={"width": WIDTH, "height": 1600}, device_scale_factor=SCALE
+            viewport={"width": WIDTH, "height": 1800}, device_scale_factor=SCALE
         )
         page.goto(path.as_uri())
         page.click("[value=category]")

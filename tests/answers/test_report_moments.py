@@ -115,6 +115,25 @@ def test_pages_that_move_within_one_allocation_are_followed(path, visit):
     assert parts_in_page(visit(), range(5)) == [[at, result.explain(at).parts] for at in range(5)]
 
 
+def test_a_block_that_waits_on_a_delayed_free_is_not_live_data(path, visit):
+    trace = ja.Trace(
+        op=["alloc", "alloc", "alloc", "free", "alloc"],
+        id=[0, 1, 2, 0, 3],
+        size=[4 * MiB, MiB, MiB, 0, 30 * MiB],
+        free_requested=[2, -1, -1, -1, -1],
+        stack=[1, 2, 2, 0, 2],
+        stacks=STACKS,
+    )
+    ja.report(trace, path, "torch-caching")
+    page = visit()
+    found = [(parts["live"], parts["delayed"]) for _, parts in parts_in_page(page, range(4))]
+    assert found == [(4 * MiB, 0), (5 * MiB, 0), (2 * MiB, 4 * MiB), (2 * MiB, 0)]
+    page.click("[value=line]")
+    click_event(page, 2, 5)
+    lines = page.locator("#timeline .tip .amount").all_text_contents()
+    assert lines[1:] == ["waiting on a delayed free 4 MiB", "loss.py:3 in keep 2 MiB"]
+
+
 @pytest.mark.parametrize("name", ["offload-10-streams", "lm-forward-expandable-steady"])
 def test_the_moments_of_a_real_recording_are_those_of_explain(shared, path, visit, name):
     trace = ja.read_trace(shared / f"traces/torch-snapshot/{name}.pickle.gz")

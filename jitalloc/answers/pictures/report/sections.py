@@ -95,11 +95,12 @@ def _facts(view: View) -> str:
     if view.timeline:
         events = counted(outcome.events - view.old, "event")
         old = f"{counted(view.old, 'older block')} and " if view.old else ""
+        in_vain = ", with those that failed" if outcome.retries and outcome.failures else ""
         facts |= {
             "replay": f"{old}{events}, from a {outcome.start} start",
             "failures": f"{outcome.failure_count:,}",
             "system calls": f"{outcome.system_calls:,}",
-            "retries": f"{outcome.retries:,}",
+            "retries": f"{outcome.retries:,}{in_vain}",
             "match": prose(str(outcome.match or "")),
         }
     return table((), [fact for fact in facts.items() if fact[1]], ())
