@@ -9,7 +9,7 @@ from tests.formats.common import refusal
     ("content", "name"),
     [
         ("v 10400 3\nX ./a.out\nI 1000 3e8\ns 5 a.out\na 20 1\n+ 0\n- 0\n", "heaptrack"),
-        (gzip.compress(b"v 10400 3\nx 7 ./a.out\n"), "heaptrack"),
+        (gzip.compress(b"v 10400 3\nx 7 ./a.out\n", mtime=0), "heaptrack"),
         ("[[1700, 1701], [[0, 0, 8], [0, 8, 8]]]", "export_memory_timeline"),
         ("[[-1, 1, 4096, 0], [1701, 2, 512, 3]]", "export_memory_timeline"),
         ("<html>\n<head><title>GPU Memory Timeline HTML</title>", "export_memory_timeline"),
