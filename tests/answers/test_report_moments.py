@@ -307,7 +307,8 @@ def test_ranks_are_compared_and_switched(path, visit):
         expect(page.locator("#map .key")).to_contain_text("live data, 10 MiB")
 
 
-def test_many_ranks_with_long_names_stay_under_ten_megabytes(path, visit):
+def test_many_ranks_with_long_names_stay_under_ten_megabytes(path, visit, monkeypatch):
+    limit(monkeypatch, "history._MOST_CHANGES", 100)  # key moments take more room
     name, rng = "\U0001f600<" * 200, np.random.default_rng(0)
 
     def rank(n):

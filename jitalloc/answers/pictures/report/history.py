@@ -25,6 +25,8 @@ _SPOT_CHECKS = 100
 
 _STRETCH = ("segment", "offset", "size", "beyond", "pool", "lane", "releasable", "page")
 """A segment, or one mapped part of an expandable one. `page` is 0 unless it is expandable."""
+_ROW = np.dtype((np.void, 8 * len(_STRETCH)))
+"""A stretch as one bytes object, which a set holds much more cheaply than a tuple."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _watch(setup: Setup, changes: np.ndarray) -> tuple[Run, np.ndarray] | None:
         return None
     run = Run(replace(setup, trace=Cut(setup.trace, np.union1d(stops - 1, stops))))
     heap, missed = run.heap, np.zeros_like(changes)
-    born: dict[tuple[int, ...], int] = {}
+    born: dict[bytes, int] = {}
     rows, calls, work = [], 0, 0
     for piece in run.slices():
         event, calls_before = run.events - 1, calls
@@ -102,16 +104,20 @@ def _watch(setup: Setup, changes: np.ndarray) -> tuple[Run, np.ndarray] | None:
             work += heap.blocks + _SEGMENT_WORK * heap.segments
             if work > _MOST_WORK or not _has_only_live_and_free(heap):
                 return None
-            held = _stretches(heap, setup.policy.model)
-            rows += [(*gone, born.pop(gone), event) for gone in born.keys() - held]
+            held: set[Any] = set(_stretches(heap, setup.policy.model).view(_ROW).ravel().tolist())
+            rows += [(*_numbers(gone), born.pop(gone), event) for gone in born.keys() - held]
             born |= dict.fromkeys(held - born.keys(), event)
         elif calls != calls_before and event > stops[0]:
             # An allocation unmapped as many bytes as it mapped, so the record did not show it.
             missed[piece.first : event + 1] = piece.chunk.op[piece.rows] == OP_ALLOC
     if missed.any():
         return _watch(setup, changes | missed)
-    rows += [(*kept, since, run.events) for kept, since in born.items()]
+    rows += [(*_numbers(kept), since, run.events) for kept, since in born.items()]
     return run, np.array(sorted(rows), np.int64).reshape(-1, len(_STRETCH) + 2)
+
+
+def _numbers(row: bytes) -> tuple[int, ...]:
+    return tuple(np.frombuffer(row, np.int64).tolist())
 
 
 def _has_only_live_and_free(heap: Heap) -> bool:
@@ -120,7 +126,7 @@ def _has_only_live_and_free(heap: Heap) -> bool:
     return bool(heap.size[: heap.blocks][taken].sum() == heap.allocated)
 
 
-def _stretches(heap: Heap, model: Model) -> set[tuple[int, ...]]:
+def _stretches(heap: Heap, model: Model) -> np.ndarray:
     """What the heap holds now, as rows of `_STRETCH`."""
     segments = np.flatnonzero(heap.segment_first[: heap.segments] != NONE)
     size, pool = heap.segment_size[segments], heap.segment_pool[segments].astype(np.int64)
@@ -130,10 +136,7 @@ def _stretches(heap: Heap, model: Model) -> set[tuple[int, ...]]:
     beyond, number = heap.segment_held[segments] - size, heap.segment_number[segments]
     table = np.array([number, none, size, beyond, pool, lane, releasable, none], np.int64).T
     expandable = heap.segment_expandable[segments] != 0
-    found = set(map(tuple, table[~expandable].tolist()))
-    if not expandable.any():
-        return found
-
+    found = [table[~expandable]]
     holes = np.flatnonzero(heap.state[: heap.blocks] == HOLE)
     for segment, row in zip(segments[expandable], table[expandable].tolist(), strict=True):
         own = holes[heap.segment[holes] == segment]
@@ -145,5 +148,6 @@ def _stretches(heap: Heap, model: Model) -> set[tuple[int, ...]]:
         for start, end in zip(starts, ends, strict=True):
             if start < end:
                 part = {"offset": start, "size": end - start, "beyond": 0}
-                found.add(tuple((whole | part | {"page": paging.page if paging else 0}).values()))
-    return found
+                part["page"] = paging.page if paging else 0
+                found.append(np.array([list((whole | part).values())], np.int64))
+    return np.ascontiguousarray(np.concatenate(found))
