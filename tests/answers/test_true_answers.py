@@ -1,5 +1,6 @@
 """Small inputs that once got a wrong answer. Their right answers come with them, not from us."""
 
+import io
 import json
 
 import pytest
@@ -94,6 +95,18 @@ def test_settings_that_failed_are_not_said_to_run():
     assert tuning.advice.startswith("The present settings failed in 6.5 GiB. The damage was done")
     assert (tuning.baseline.fits, tuning.line) == (False, "")
     assert not any(candidate.fits for candidate in tuning)
+
+
+def test_a_profile_marks_what_was_allocated_before_it():
+    def allocation(time, size, total):
+        place = {"Device Type": 1, "Device Id": 0, "Addr": time << 30, "Total Reserved": GiB}
+        args = place | {"Bytes": size, "Total Allocated": total}
+        return {"ph": "i", "name": "[memory]", "ts": time, "pid": 1, "tid": 1, "args": args}
+
+    events = [allocation(1, 20 * MiB, 620 * MiB), allocation(2, 20 * MiB, 640 * MiB)]
+    profile = json.dumps({"schemaVersion": 1, "traceEvents": events}).encode()
+    holders = ja.explain(io.BytesIO(profile)).holders
+    assert holders[0] == (600 * MiB, 1, "(older than the recording)")
 
 
 def test_blocks_older_than_the_recording_have_no_event_in_words():

@@ -18,9 +18,10 @@ _MANY_CALLS = 20
 def cost_notes(outcome: Outcome) -> Iterator[str]:
     """If the trace has releases, this replays it twice more."""
     if (retries := outcome.retries - outcome.failure_count) > 0:
+        besides = ", besides those that failed" if outcome.failure_count else ""
         yield (
-            f"Retries: {retries:,}. Each time, the allocator found no room and gave its cache back "
-            "before it could serve the request, which on a GPU waits for the device."
+            f"Retries: {retries:,}{besides}. Each time, the allocator found no room and gave its "
+            "cache back before it could serve the request, which on a GPU waits for the device."
         )
     trace, releases = outcome.setup.trace, Counter[int]()
     for chunk in trace:

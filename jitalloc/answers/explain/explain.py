@@ -30,6 +30,8 @@ from jitalloc.replay.moment import Moment, fullest_event, moment_after
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.question import Question, ask
 from jitalloc.support.arguments import MAX_COUNT, whole_number
+from jitalloc.traces.categories import first_recorded
+from jitalloc.traces.trace import Trace
 from jitalloc.units import Size, format_size
 
 Event = int | Literal["peak"] | None
@@ -79,7 +81,9 @@ def explain_outcome(
         kept = printed = MAX_COUNT if rows == "all" else whole_number(rows, "rows", 1)
     evidence, origin = question.evidence, question.trace.origin
     moment = moment_after(outcome.setup, _event_to_explain(question, outcome, event))
-    account, names = Account(moment), Names(origin.stacks, evidence.old_blocks)
+    trace = question.trace
+    old = first_recorded(trace, origin) if isinstance(trace, Trace) else origin.old_blocks
+    account, names = Account(moment), Names(origin.stacks, old)
     (pins, pin_count), holders = account.pins(names, kept), account.holders(names)
     pools, streams = account.free_by_pool(outcome.policy.model), Counter[int]()
     for pool in pools:
