@@ -17,7 +17,8 @@ import jitalloc as ja
 def mem_tracker_peak(job):
     """The peak bytes that MemTracker finds for a job on fake CPU tensors.
 
-    Its table of modules is switched off. That table refuses a second forward pass, and is slow.
+    Its tracking of modules is switched off, in its favour: that refuses a second forward pass, is
+    slow, and keeps graphs alive.
     """
     from torch._subclasses import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
@@ -25,7 +26,8 @@ def mem_tracker_peak(job):
 
     tracker = MemTracker()
     with (
-        mock.patch.object(ModTracker, "register_user_hooks"),
+        mock.patch.object(ModTracker, "__enter__"),
+        mock.patch.object(ModTracker, "__exit__"),
         mock.patch.object(torch.nn.Module, "to", lambda module, device: module),
         mock.patch.object(torch.nn.init, "trunc_normal_", lambda tensor, **_: tensor),
         FakeTensorMode(),
