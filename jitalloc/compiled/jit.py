@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+import numpy.ma  # Numba imports it in a first call, where a fork would not wait for it
 from llvmlite import ir
 from numba import types
 from numba.core import event

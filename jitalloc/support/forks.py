@@ -1,21 +1,39 @@
 """Keeps a forked child from inheriting a lock that another thread holds."""
 
+# These two have fork hooks of their own. If the import that a fork waits for brought them in,
+# only the second half of each hook would run.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 from typing import Any
 
+_LOCKS: list[Any] = []
+_FORKING = threading.local()
+
 
 def wait_before_fork(lock: Any) -> None:
-    """From now on a fork waits for this reentrant lock, and both processes then let go of it."""
-    forking = threading.local()
+    """From now on a fork waits for this reentrant lock, and both processes then let go of it.
 
-    def acquire() -> None:
-        lock.acquire()
-        forking.holds = True
+    A thread that holds it may take the locks that were named earlier, but not later ones.
+    """
+    _LOCKS.append(lock)
 
-    def release() -> None:
-        if vars(forking).pop("holds", False):  # else the fork began before these hooks were there
-            lock.release()
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
+def _acquire() -> None:
+    _FORKING.held = held = list[Any]()
+    while len(held) < len(_LOCKS):  # an import that this waits for may name more
+        _release()
+        for lock in _LOCKS[::-1]:
+            lock.acquire()
+            held.append(lock)
+
+
+def _release() -> None:
+    held = getattr(_FORKING, "held", [])
+    while held:
+        held.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_acquire, after_in_parent=_release, after_in_child=_release)

@@ -51,4 +51,4 @@ assert children and not any(os.waitpid(child, 0)[1] for child in children)
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
 def test_a_child_forked_during_another_threads_first_call_does_not_hang(tmp_path):
-    python("-c", FORK, NUMBA_CACHE_DIR=tmp_path)
+    assert "Exception" not in python("-c", FORK, NUMBA_CACHE_DIR=tmp_path).stderr
