@@ -45,7 +45,7 @@ def test_an_installed_copy_runs_the_main_job_where_it_cannot_write(source, tmp_p
 
     assert run("-c", "import jitalloc; print(jitalloc.__file__)").stdout.startswith(str(site))
     for _ in range(2):
-        done = run(site / "bin" / "jitalloc", "replay", EXAMPLE, "--json")
+        done = run(site / "bin" / "jitalloc", "replay", EXAMPLE, "--policy=paddle-buddy", "--json")
         assert json.loads(done.stdout)["peak_reserved"] == 4 * 500 * 2**20
     assert "compiling" not in done.stderr
     assert (site / "jitalloc" / "answers" / "pictures" / "report" / "page.html").is_file()

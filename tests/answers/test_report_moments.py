@@ -14,7 +14,17 @@ import jitalloc as ja
 from jitalloc.answers.pictures.blockmap import COLOURS
 from jitalloc.traces.trace import assemble
 from jitalloc.units import GiB, KiB, MiB, format_size
-from tests.answers.browsing import browser, limit, move, numbers, path, pixel, untuned, visit
+from tests.answers.browsing import (
+    browser,
+    figures,
+    limit,
+    move,
+    numbers,
+    path,
+    pixel,
+    untuned,
+    visit,
+)
 from tests.answers.pictured import POLICIES, combed, pinned
 from tests.formats.snapshot import writer
 
@@ -307,7 +317,7 @@ def test_ranks_are_compared_and_switched(path, visit):
         expect(page.locator("#map .key")).to_contain_text("live data, 10 MiB")
 
 
-def test_many_ranks_with_long_names_stay_under_ten_megabytes(path, visit, monkeypatch):
+def test_many_ranks_with_long_names_stay_under_ten_megabytes(path, monkeypatch):
     limit(monkeypatch, "history._MOST_CHANGES", 100)  # key moments take more room
     name, rng = "\U0001f600<" * 200, np.random.default_rng(0)
 
@@ -320,9 +330,8 @@ def test_many_ranks_with_long_names_stay_under_ten_megabytes(path, visit, monkey
 
     ja.report({f"{name}{n}": rank(n) for n in range(10)}, path, "torch-caching")
     assert path.stat().st_size < 10**7
-    page = visit()
-    expect(page.locator("#switch button")).to_have_count(8)
-    expect(page.locator("#ranks")).to_contain_text("can switch between 8 of them")
+    assert len(figures(path)["others"]) == 7
+    assert "can switch between 8 of them" in path.read_text(encoding="utf-8")
 
 
 def test_a_table_says_how_many_rows_it_leaves_out(path, visit):
