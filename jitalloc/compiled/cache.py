@@ -33,7 +33,7 @@ class VerifiedCache(caching.NullCache):
         if chosen and self._folder.is_relative_to(chosen):
             self._folder = Path(chosen, "jitalloc")  # which all copies of the package can share
 
-    def _path(self, signature: Any, codegen: Any) -> Path:
+    def path(self, signature: Any, codegen: Any) -> Path:
         versions = sys.implementation.cache_tag, numba.__version__, np.__version__
         key = repr((self._name, str(signature), codegen.magic_tuple(), versions))
         stem = self._name.rpartition(".")[2]
@@ -41,7 +41,7 @@ class VerifiedCache(caching.NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
-        path = self._path(signature, context.codegen())
+        path = self.path(signature, context.codegen())
         try:
             content = path.read_bytes()
         except OSError:
@@ -57,7 +57,7 @@ class VerifiedCache(caching.NullCache):
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if not self._numba.check_cachable(compiled):
             return
-        path = self._path(signature, compiled.codegen)
+        path = self.path(signature, compiled.codegen)
         payload = serialize.dumps(self._numba.reduce(compiled))
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -17,14 +17,15 @@ from numba import types
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
-from numba.extending import intrinsic, is_jitted, register_jitable
+from numba.extending import intrinsic, is_jitted
 
-from jitalloc.compiled import plain
+from jitalloc.compiled import kernels, plain
 from jitalloc.compiled.cache import VerifiedCache
 from jitalloc.compiled.fingerprint import Fingerprint, fingerprint
 from jitalloc.compiled.plain import plainly
 from jitalloc.errors import ArgumentError
 from jitalloc.support.forks import wait_before_fork
+from jitalloc.support.garbage import no_collections
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,12 +37,14 @@ wait_before_fork(global_compiler_lock)
 
 def kernel(function: Function) -> Function:
     """Make a function callable from compiled code. It cannot create arrays."""
-    return register_jitable(**OPTIONS, forceinline=False)(function)
+    kernels.register(function, OPTIONS | {"forceinline": False})
+    return function
 
 
 def inlined(function: Function) -> Function:
     """A kernel on the hot path, which is always compiled into its caller."""
-    return register_jitable(**OPTIONS, forceinline=True)(function)
+    kernels.register(function, OPTIONS | {"forceinline": True})
+    return function
 
 
 def njit_arguments(function: Any) -> int | None:
@@ -117,8 +120,17 @@ class Entry:
 
     def _compiled(self, integers: int) -> Any:
         signature = (types.int64,) * integers
-        self.dispatcher.compile(signature)
+        if signature not in self.dispatcher.overloads:
+            with global_compiler_lock, no_collections():
+                self.dispatcher.compile(signature)
         return self.dispatcher.overloads[signature]
+
+    def awaits_cache(self, integers: int) -> bool:
+        """Whether it has yet to be compiled, and could be loaded if another process did that."""
+        cache, signature = getattr(self.dispatcher, "_cache", None), (types.int64,) * integers
+        if not isinstance(cache, VerifiedCache) or signature in self.dispatcher.overloads:
+            return False
+        return not cache.path(signature, self.dispatcher.targetctx.codegen()).exists()
 
     def direct(self, integers: int) -> Callable[..., int]:
         """The function of that many integers, minus the cost of working out argument types."""

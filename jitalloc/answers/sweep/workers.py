@@ -15,6 +15,7 @@ from numba import cloudpickle
 from jitalloc.answers.sweep.batches import Batch, batches
 from jitalloc.answers.sweep.jobs import Figures, Job, SharedTrace, failure, run_job
 from jitalloc.errors import ArgumentError, import_extra
+from jitalloc.policies.compiling import compile_side_by_side
 from jitalloc.support.threads import cores, threads
 from jitalloc.traces.trace import Events
 
@@ -49,6 +50,9 @@ def outcomes(traces: list[Events], jobs: list[Job], executor: Any, workers: int 
     work = _Work([SharedTrace(trace, runs[number]) for number, trace in enumerate(traces)], jobs)
     if executor is None:
         with threads(workers) as pool:
+            compile_side_by_side(
+                (job.policy for job in jobs), min(int(workers or cores()), cores())
+            )
             yield from _on_threads(pool, work)
     elif isinstance(executor, futures.ThreadPoolExecutor):
         yield from _on_threads(executor, work)

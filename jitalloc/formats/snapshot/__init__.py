@@ -4,9 +4,6 @@ A snapshot holds the allocator's final state and the latest entries that led the
 before those entries is found by rewinding, and its blocks are the trace's first events.
 """
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from jitalloc.files.source import Source
@@ -14,6 +11,7 @@ from jitalloc.formats.devices import Devices
 from jitalloc.formats.snapshot import container
 from jitalloc.formats.snapshot.events import build_trace
 from jitalloc.formats.snapshot.tables import Contents
+from jitalloc.support.garbage import no_collections
 from jitalloc.traces.trace import Trace
 
 
@@ -23,12 +21,12 @@ def matches(source: Source) -> bool:
 
 def read(source: Source, device: int | str | None) -> Trace:
     """The trace of one device. Nothing in the file is run, and PyTorch is not needed."""
-    with _no_collections():
+    with no_collections():
         return from_object(_load(source), source.name, device)
 
 
 def devices(source: Source) -> Devices:
-    with _no_collections():
+    with no_collections():
         return devices_of(_load(source), source.name)
 
 
@@ -48,15 +46,3 @@ def _load(source: Source) -> Any:
     if load is None:
         raise source.not_a_trace("it is not a PyTorch snapshot")
     return load(source)
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """The garbage collector would walk millions of new containers again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

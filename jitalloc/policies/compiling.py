@@ -1,0 +1,44 @@
+"""Compiles several policies side by side. One process can compile only one function at a time."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterable
+
+from jitalloc.policies.policy import Policy
+from jitalloc.policies.registry import BUILT_IN
+
+_HELPER = """
+import sys
+sys.path[:] = {path!r}
+import jitalloc
+for name in {names!r}:
+    jitalloc.policy(name).compile()
+"""
+
+
+def compile_side_by_side(policies: Iterable[Policy], processes: int) -> None:
+    """Put the built-in policies into the compile cache, if two or more of them are missing.
+
+    What another process fails to compile is compiled on first use, as ever.
+    """
+    built_in = {policy.name: policy for policy in policies if type(policy.model) in BUILT_IN}
+    if min(processes, len(built_in)) < 2 or getattr(sys, "frozen", False):
+        return
+    missing = [name for name, policy in built_in.items() if policy.model.loop().awaits_cache(1)]
+    own, *others = (missing[first::processes] for first in range(processes))
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+        helpers = [_start(names, stack) for names in others if names]
+        for name in own:
+            built_in[name].compile()
+        for helper in helpers:
+            helper.wait()
+
+
+def _start(names: list[str], stack: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+    code, quiet = _HELPER.format(path=list(map(str, sys.path)), names=names), subprocess.DEVNULL
+    helper = stack.enter_context(
+        subprocess.Popen([sys.executable, "-c", code], stdin=quiet, stdout=quiet, stderr=quiet)
+    )
+    stack.callback(helper.kill)
+    return helper
