@@ -91,4 +91,11 @@ def register(function: Callable[..., Any], options: dict[str, Any]) -> None:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         callee = compiled(signature.args)
         context.add_linking_libs([callee.library])
-        return context.call_internal(builder, callee.fndesc, callee.signature, values)
+        entry = builder.function.entry_basic_block
+        earlier = set(map(id, entry.instructions))
+        result = context.call_internal(builder, callee.fndesc, callee.signature, values)
+        # Numba clears a call's outputs on entry to the caller, even if the call is seldom reached.
+        entry.instructions[:] = [
+            each for each in entry.instructions if id(each) in earlier or each.opname != "store"
+        ]
+        return result

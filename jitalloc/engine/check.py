@@ -109,7 +109,7 @@ def _check_index(heap: Heap, t: SimpleNamespace) -> None:
 
     With `own_lists`, a free block may be outside it.
     """
-    bins = np.flatnonzero(heap.first)
+    bins = np.flatnonzero(heap.first[1:]) + 1  # bin 0 has no list
     for bits, expected in ((heap.bin_bits, bins), (heap.word_bits, np.unique(bins >> 6))):
         marked = np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little"))
         for row in np.setxor1d(marked, expected).tolist():

@@ -312,9 +312,14 @@ class Heap(Struct):
             "index": self.segment_index[segments],
         }
 
+    def expect(self, events: int) -> None:
+        """Before the first event, give the timeline the stride that it would end with."""
+        self.stride = self.point_end = 1 << (events // TIMELINE_POINTS).bit_length()
+
     def peaks(self) -> tuple[int, int, int]:
         """The most bytes requested, allocated and reserved so far."""
-        requested, allocated, reserved = self.timeline.reshape(-1, 3).max(axis=0).tolist()
+        line = self.timeline[: 3 * self.point + 3]
+        requested, allocated, reserved = (int(line[level::3].max()) for level in range(3))
         return requested, allocated, max(reserved, self.reserved)
 
 

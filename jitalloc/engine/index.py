@@ -23,23 +23,20 @@ def bin_of(pool: int, size: int) -> int:
 
 @inlined
 def _join(heap: Heap, bin: int, previous: int, following: int) -> None:
+    """Bin 0 has no list, so writing to it saves a branch that could not be predicted."""
     heap.next[previous], heap.previous[following] = following, previous
-    if previous == NONE:
-        heap.first[bin] = following
+    heap.first[bin * (previous == NONE)] = following
 
 
 @inlined
 def _file(heap: Heap, bin: int, block: int, keys: Any) -> None:
     heap.bin[block] = bin
-    if heap.first[bin] == NONE:
-        heap.previous[block] = heap.next[block] = NONE
-        heap.first[bin] = block
-        heap.bin_bits[bin >> 6] |= 1 << (bin & 63)
-        heap.word_bits[bin >> BIN_BITS] |= 1 << ((bin >> 6) & 63)
-        return
+    heap.bin_bits[bin >> 6] |= 1 << (bin & 63)
+    heap.word_bits[bin >> BIN_BITS] |= 1 << ((bin >> 6) & 63)
     key, tie = keys[block], heap.tie[block]
     previous, following, steps = NONE, heap.first[bin], _SHORT_WALK
-    while following != NONE and not landmarks.precedes(heap, keys, key, tie, following):
+    # The minimum tests for the list's end and for the block's place with one branch.
+    while min(following, int(not landmarks.precedes(heap, keys, key, tie, following))):
         steps -= 1
         previous = landmarks.seek(heap, bin, keys, key, tie) if rarely(steps == 0) else following
         following = heap.next[previous]
@@ -76,11 +73,8 @@ def unindex(heap: Heap, block: int) -> None:
             return
         landmarks.unmark(heap, bin, block)
     heap.bin[block] = 0
-    if previous | following != NONE:
-        _join(heap, bin, previous, following)
-        return
-    heap.first[bin] = NONE
-    word = heap.bin_bits[bin >> 6] ^ (1 << (bin & 63))
+    _join(heap, bin, previous, following)
+    word = heap.bin_bits[bin >> 6] ^ ((previous | following == NONE) << (bin & 63))
     heap.bin_bits[bin >> 6] = word
     heap.word_bits[bin >> BIN_BITS] ^= (word == 0) << ((bin >> 6) & 63)
 

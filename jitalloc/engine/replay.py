@@ -17,8 +17,12 @@ from jitalloc.engine.observers import notify
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import StateError
 
-RECORD = ("segment", "offset", "block", "reserved", "address", "requested", "allocated")
-"""What `heap.record` gets for each event. The first three and `address` describe an allocation."""
+RECORD = (
+    *("segment", "offset", "block", "reserved", "address", "requested", "allocated"),
+    *("high_requested", "high_allocated", "high_reserved"),
+)
+"""What `heap.record` gets for each event. The first three and `address` describe an allocation.
+A high is the most of that level just before, during or after the event."""
 NOWHERE = -1
 
 _AHEAD = 4
@@ -144,9 +148,9 @@ def _replay(pointer: int) -> int:
             event += 1
         freed = heap.requested - requested
         heap.event, heap.requested, heap.allocated = event, requested, allocated
-        _plot(heap, high_requested, high_allocated)
         if heap.recording:
-            _record(heap, event - 1)
+            _record(heap, event - 1, high_requested, high_allocated)
+        _plot(heap, high_requested, high_allocated)
         if heap.observer_count:
             notify(heap, freed)
         if heap.paused:
@@ -203,6 +207,7 @@ def _plot(heap: Heap, high_requested: int, high_allocated: int) -> None:
     line[at] = max(line[at], high_requested)
     line[at + 1] = max(line[at + 1], high_allocated)
     line[at + 2] = max(line[at + 2], heap.high_reserved)
+    heap.high_reserved = heap.reserved
     if rarely(heap.first_event + heap.event >= heap.point_end):
         _next_point(heap)
 
@@ -212,7 +217,6 @@ def _next_point(heap: Heap) -> None:
     out_of_line()
     line = heap.timeline
     heap.point += 1
-    heap.high_reserved = heap.reserved
     if heap.point == TIMELINE_POINTS:
         # Each pair of points becomes its higher one, so no peak is lost.
         heap.point >>= 1
@@ -224,7 +228,7 @@ def _next_point(heap: Heap) -> None:
 
 
 @kernel
-def _record(heap: Heap, event: int) -> None:
+def _record(heap: Heap, event: int, high_requested: int, high_allocated: int) -> None:
     out_of_line()
     row, at = heap.record, _WIDTH * event
     block = heap.block_of[heap.event_slot[event]]
@@ -234,3 +238,4 @@ def _record(heap: Heap, event: int) -> None:
         row[at], row[at + 1], row[at + 2] = heap.segment_number[segment], offset, heap.size[block]
         row[at + 4] = heap.segment_base[segment] + offset
     row[at + 3], row[at + 5], row[at + 6] = heap.reserved, heap.requested, heap.allocated
+    row[at + 7], row[at + 8], row[at + 9] = high_requested, high_allocated, heap.high_reserved

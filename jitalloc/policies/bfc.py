@@ -126,6 +126,9 @@ class Bfc(Model):
     def arena_defaults(self, capacity: int, one_segment: bool) -> dict[str, Any]:
         return {"allow_growth": False} if one_segment else {}
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...]:
+        return heap.settings_record[0].item()
+
     def candidates(self) -> dict[str, Iterable[Any]]:
         return {"allow_growth": [True, False], "garbage_collection": [False, True]}
 

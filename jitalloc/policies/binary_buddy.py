@@ -72,6 +72,9 @@ class BinaryBuddy(Model):
         "segment_size": size(64 * MiB, least=1, power_of_two=True),
     }
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...]:
+        return ()
+
     def candidates(self) -> dict[str, Iterable[Any]]:
         return {"segment_size": [size * MiB for size in (1, 4, 16, 64, 256, 1024, 4096)]}
 

@@ -176,6 +176,13 @@ class Model:
     def check(self, heap: Heap) -> None:
         """Raise `StateError` if the policy's own lists are corrupt. The tables are sound."""
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...] | None:
+        """What its later decisions depend on besides the tables, with no row numbers or addresses.
+
+        None if that is not known. Every repetition of a repeating trace is then replayed.
+        """
+        return None
+
     # What explanations and searches need to know of the rules.
 
     def limit(self, capacity: int | None) -> int | None:

@@ -157,6 +157,9 @@ class PaddleAutoGrowth(Model):
     def unit(self) -> int:
         return math.gcd(self.values["alignment"], MiB)
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...]:
+        return ()
+
     def candidates(self) -> dict[str, Iterable[Any]]:
         sizes = [0, 2, 8, 32, 128, 512, 2048]
         return {

@@ -157,6 +157,9 @@ class PaddleBuddy(Model):
     def capacity_step(self) -> int:
         return _GPU_UNIT if _on_gpu(self.values) else 0
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...]:
+        return heap.settings_record[0].item()
+
     def candidates(self) -> dict[str, Iterable[Any]]:
         sizes = [1, 4, 16, 64, 128, 256, 1024, 4096]
         if _on_gpu(self.values):

@@ -135,6 +135,14 @@ class SequentialFit(Model):
             "last": NONE,  # the block that ends the heap
         }
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...]:
+        """For next fit: how many blocks lie before the place where its search starts."""
+        if self.values["fit"] != "next":
+            return ()
+        rows = heap.live_rows()
+        ends = heap.address[rows] + heap.size[rows]
+        return (int((ends <= heap.settings_record[0]["rover"]).sum()),)
+
     def candidates(self) -> dict[str, Iterable[Any]]:
         return {"fit": FITS}
 

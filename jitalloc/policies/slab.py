@@ -116,6 +116,9 @@ class Slab(Model):
         pool, size = self._class_of(size + heap.alignment)
         return LARGE if size > self.values["slab_size"] else pool
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...]:
+        return ()
+
     def candidates(self) -> dict[str, Iterable[Any]]:
         return {"slab_size": [4 * KiB, 16 * KiB, 64 * KiB, MiB], "class_bits": [1, 2, 3, 4]}
 

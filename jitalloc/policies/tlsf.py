@@ -90,6 +90,9 @@ class Tlsf(Model):
     def prepare(self, capacity: int | None) -> dict[str, Any]:
         return {**self.values, "pushes": 0}
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...]:
+        return ()
+
     def candidates(self) -> dict[str, Iterable[Any]]:
         return {
             "pool_size": [size * MiB for size in (1, 4, 16, 64, 256, 1024, 4096)],

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jitalloc.compiled.jit import entry
+from jitalloc.replay.run import length_of
 from jitalloc.support.progress import progress
+from jitalloc.traces.cycle import cycle_of
 from jitalloc.traces.lifetimes import freed_at
 from jitalloc.traces.origin import UNKNOWN
 from jitalloc.traces.trace import Events, Trace
@@ -21,7 +23,9 @@ def live_peak(trace: Events) -> Peak:
     """The most requested bytes, if no allocation fails. A block counts until its free completes."""
     held, level, peak, first = np.zeros(0, np.int64), 0.0, Peak(0, UNKNOWN), 0
     with progress("adding up", None) as advance:
-        for chunk in trace:
+        cycle = cycle_of(trace)
+        is_whole = cycle and (length_of(trace) or 0) >= sum(map(len, cycle))
+        for chunk in cycle if cycle and is_whole else trace:  # later bodies reach the same peak
             if len(held) < chunk.links.slots:
                 held = np.pad(held, (0, 2 * chunk.links.slots - len(held)))
             level, most, at = _add_up(chunk.links.slot, chunk.size, held, level)

@@ -80,7 +80,7 @@ class Observer(Watcher):
         return f"<Observer {self.name}: {', '.join(self.fields)}>"
 
 
-_LOW_BITS = 32
+_LOW_BITS = 62
 
 
 @inlined
@@ -93,18 +93,25 @@ def _add_levels(heap: Heap, state: Any, event: Event) -> None:
     state.events += 1
 
 
-class _Means(Watcher):
+class Means(Watcher):
     def read(self, state: np.ndarray) -> dict[str, Any]:
-        sums = super().read(state)
-        return {
-            name: ((high << _LOW_BITS) + low) / max(sums["events"], 1)
-            for name, high, low in zip(
-                LEVELS, sums["high"].tolist(), sums["low"].tolist(), strict=True
-            )
-        }
+        events = max(int(state["events"][0]), 1)
+        return {name: total / events for name, total in zip(LEVELS, _sums(state), strict=True)}
+
+    def repeat(self, state: np.ndarray, earlier: np.ndarray, times: int) -> None:
+        """Count the events since an earlier state that many more times."""
+        for at, (now, then) in enumerate(zip(_sums(state), _sums(earlier), strict=True)):
+            total = now + times * (now - then)
+            state["high"][0, at], state["low"][0, at] = divmod(total, 1 << _LOW_BITS)
+        state["events"] += times * (state["events"] - earlier["events"])
 
 
-MEANS = _Means("means", _add_levels, {"events": 0, "low": [0] * 3, "high": [0] * 3})
+def _sums(state: np.ndarray) -> list[int]:
+    words = zip(state["high"][0].tolist(), state["low"][0].tolist(), strict=True)
+    return [(high << _LOW_BITS) + low for high, low in words]
+
+
+MEANS = Means("means", _add_levels, {"events": 0, "low": [0] * 3, "high": [0] * 3})
 
 _SERIES = ("count", "largest", "used")
 _THINNING = 3

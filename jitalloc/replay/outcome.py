@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jitalloc.policies.policy import Policy
+from jitalloc.replay.finishing import finish_for_figures
 from jitalloc.replay.match import Match, Matcher
 from jitalloc.replay.measures import NO_MEASURES, Measured, Measures
 from jitalloc.replay.observer import LEVELS
@@ -71,7 +72,9 @@ def replay(
     """Run a setup to its end. `beside` is a recording of the same policy, to compare it with."""
     run, matcher = Run(setup, measures), beside and Matcher(beside)
     parts = defaultdict(list)
-    for piece in run.slices(record or setup.recorded):
+    if not record and not setup.recorded:
+        finish_for_figures(run)
+    for piece in run.slices(record=True) if record or setup.recorded else ():
         if matcher and setup.recorded:
             matcher.add(piece)
         for name in _PLACEMENTS if record else ():
@@ -83,7 +86,8 @@ def replay(
     points = -(-run.events // heap.stride)
     levels = heap.timeline.reshape(-1, len(LEVELS))[:points].T.copy()
     placements = {
-        name: np.concatenate([*parts[name], np.empty(0, np.int64)]) for name in _PLACEMENTS
+        name: np.concatenate([*parts[name], np.empty(0, np.int64)])
+        for name in (_PLACEMENTS if record else ())
     }
     peak_requested, peak_allocated, peak_reserved = heap.peaks()
     return Outcome(

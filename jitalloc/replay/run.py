@@ -17,15 +17,19 @@ from jitalloc.engine.replay import RECORD
 from jitalloc.policies.model import from_record
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.measures import NO_MEASURES, Measured, Measures
+from jitalloc.replay.observer import Means, Watcher
 from jitalloc.replay.start import lay_out
 from jitalloc.replay.system import RecordedSystem
-from jitalloc.support.progress import progress
+from jitalloc.support.progress import check_cancelled, progress
 from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.trace import Events, Stream
 
 _SLICE_SECONDS = 0.05
 """Python sees Ctrl-C only between slices, so their length adapts to take about this long."""
 _FIRST_SLICE, _LONGEST_SLICE = 1 << 12, 1 << 18
+
+_UNGUARDED = contextlib.nullcontext()
+_NO_COLUMN = np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,11 @@ class Run:
     def __init__(self, setup: Setup, measures: Measures = NO_MEASURES) -> None:
         self.setup = setup
         self.heap = setup.policy.new_heap(setup.capacity)
+        self.heap.expect(length_of(setup.trace) or 0)
         self.events = 0
+        self._loop, self._slice = setup.policy.compile(measures.check), _FIRST_SLICE
+        self._adopted = 0
+        """How many of the first events are in place already."""
         self._lanes = {(0, 0): 0}
         self._lane_rows = np.zeros(1, np.uint32)
         self._system: RecordedSystem | None = None
@@ -79,6 +87,25 @@ class Run:
         state = from_record(self.heap.settings_record, self.setup.policy.model.state)
         return self._measures.read(self._states, state)
 
+    @property
+    def can_skip(self) -> bool:
+        """Whether everything that it measures can be carried over repetitions that are skipped."""
+        return not self._guard and all(isinstance(watcher, Means) for watcher in self._states)
+
+    def measure_states(self) -> dict[Watcher, np.ndarray]:
+        return {watcher: state.copy() for watcher, state in self._states.items()}
+
+    def repeat_measures(self, earlier: dict[Watcher, np.ndarray], times: int) -> None:
+        """Count what has been measured since those `measure_states` that many more times."""
+        for watcher, state in self._states.items():
+            assert isinstance(watcher, Means)
+            watcher.repeat(state, earlier[watcher], times)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it has met a failure, and `heap.pause_on_failure` is set."""
+        return bool(self.heap.pause_on_failure and self.heap.failure_count)
+
     def finish(self, until: int | None = None) -> "Run":
         """Replay the trace, or its first `until` events."""
         for _ in self.slices(until=until):
@@ -87,37 +114,51 @@ class Run:
 
     def slices(self, record: bool = False, until: int | None = None) -> Iterator[Slice]:
         """Replay as `finish` does. With `heap.pause_on_failure`, stop at the first failure."""
-        heap, loop = self.heap, self.setup.policy.compile(self._measures.check)
-        heap.recording = record
-        chunks, adopted = self._start()
-        length = _FIRST_SLICE
         with progress("replaying", until or length_of(self.setup.trace)) as advance:
-            for chunk in chunks:
-                lane, done = self._admit(chunk), 0
-                while done < len(chunk) and self.events != until:
-                    count = length if until is None else min(length, until - self.events)
-                    rows = slice(done, min(done + count, len(chunk)))
-                    table = self._load(chunk, lane, rows, adopted - self.events, record)
-                    began = time.perf_counter()
-                    while (
-                        not (heap.pause_on_failure and heap.failure_count) and heap.event < heap.end
-                    ):
-                        self._advance(loop)
-                    quick = time.perf_counter() - began < _SLICE_SECONDS
-                    length = min(4 * length, _LONGEST_SLICE) if quick else max(length // 4, 1)
-                    count = heap.event
-                    columns = dict(zip(RECORD, table[:count].T, strict=True)) if record else {}
-                    self.events += count
-                    yield Slice(heap.first_event, chunk, slice(done, done + count), columns)
-                    done += count
-                    advance(count)
-                    if heap.pause_on_failure and heap.failure_count:
-                        return
-                if self.events == until:
+            for chunk in self._start():
+                for piece in self.feed(chunk, record, until):
+                    yield piece
+                    advance(piece.rows.stop - piece.rows.start)
+                if self.stopped or self.events == until:
                     return
-        if self._guard:
-            with self._blaming(lambda: f"by the end of its {self.events} events"):
-                check(heap)
+        self.conclude()
+
+    def consume(self, chunk: Chunk, advance: Callable[[int], None] = check_cancelled) -> int:
+        """Replay the next chunk, and return how many of its events that was."""
+        first = self.events
+        for piece in self.feed(chunk):
+            advance(piece.rows.stop - piece.rows.start)
+        return self.events - first
+
+    def feed(self, chunk: Chunk, record: bool = False, until: int | None = None) -> Iterator[Slice]:
+        """Replay the next chunk, a slice at a time."""
+        heap, lane, done = self.heap, self._admit(chunk), 0
+        heap.recording = record
+        while done < len(chunk) and self.events != until and not self.stopped:
+            count = self._slice if until is None else min(self._slice, until - self.events)
+            table = self._load(chunk, lane, slice(done, min(done + count, len(chunk))), record)
+            began = time.perf_counter()
+            while heap.event < heap.end and not self.stopped:
+                self._advance()
+            if time.perf_counter() - began >= _SLICE_SECONDS:
+                self._slice = max(self._slice // 4, 1)
+            elif heap.event == self._slice:
+                self._slice = min(4 * self._slice, _LONGEST_SLICE)
+            count = heap.event
+            columns = dict(zip(RECORD, table[:count].T, strict=True)) if record else {}
+            self.events += count
+            yield Slice(heap.first_event, chunk, slice(done, done + count), columns)
+            done += count
+
+    def conclude(self) -> "Run":
+        """After the last event of a checked run, check the whole heap."""
+        try:
+            if self._guard and not self.stopped:
+                check(self.heap)
+        except Exception as error:
+            self._blame(error, f"by the end of its {self.events} events")
+            raise
+        return self
 
     def lane_of(self, stream: int, pool: int) -> int:
         """The heap's row for a pair of stream and private pool."""
@@ -129,28 +170,30 @@ class Run:
             heap.lanes += 1
         return lane
 
-    def _advance(self, loop: Callable[[int], int]) -> None:
+    def _advance(self) -> None:
         """Replay until the slice ends or the heap pauses."""
-        heap, guard = self.heap, self._guard or contextlib.nullcontext()
-        with self._blaming(lambda: self._describe(heap.event - bool(heap.observer_state))), guard:
-            loop(heap.pointer)
+        heap = self.heap
+        try:
+            with self._guard or _UNGUARDED:
+                self._loop(heap.pointer)
+        except Exception as error:
+            self._blame(error, self._describe(heap.event - bool(heap.observer_state)))
+            raise
         if self._system:
             self._system.raise_pending()
-        if heap.paused:
-            with self._blaming(lambda: self._describe(heap.event - 1)):
-                if heap.suspect:
-                    check(heap)
-                heap.make_room()
-
-    @contextlib.contextmanager
-    def _blaming(self, place: Callable[[], str]) -> Iterator[None]:
-        """Put the policy and a place in front of any error's message. Its type stays."""
         try:
-            yield
+            if heap.paused and heap.suspect:
+                check(heap)
+            if heap.paused:
+                heap.make_room()
         except Exception as error:
-            cause = str(error) or type(error).__name__
-            error.args = (f"policy {self.setup.policy}, {place()}: {cause}",)
+            self._blame(error, self._describe(heap.event - 1))
             raise
+
+    def _blame(self, error: Exception, place: str) -> None:
+        """Put the policy and a place in front of an error's message. Its type stays."""
+        cause = str(error) or type(error).__name__
+        error.args = (f"policy {self.setup.policy}, {place}: {cause}",)
 
     def _describe(self, row: int) -> str:
         """An event of the present slice."""
@@ -160,11 +203,11 @@ class Run:
         observing = any(heap.observer_state == s.ctypes.data for s in self._states.values())
         return f"{'an observer of ' if observing else ''}event {heap.first_event + row} ({kind})"
 
-    def _start(self) -> tuple[Iterator[Chunk], int]:
-        """The chunks, and how many of their first events are in place already."""
+    def _start(self) -> Iterator[Chunk]:
+        """Lay out a recorded start, and return the chunks."""
         chunks, recording = iter(self.setup.trace), self.setup.trace.origin.recording
         if not self.setup.recorded or recording is None:
-            return chunks, 0
+            return chunks
         head: list[Chunk] = []
         while sum(map(len, head)) < len(recording.start_blocks):
             head.append(next(chunks))
@@ -173,7 +216,8 @@ class Run:
         self.heap.follow_system = policy.model.ties_by_address()
         self._system = RecordedSystem(self.heap, recording, self.setup.capacity is None)
         lay_out(self.heap, policy.model, recording, head, self.lane_of, self.setup.oldest_first)
-        return itertools.chain(head, chunks), len(recording.start_blocks)
+        self._adopted = len(recording.start_blocks)
+        return itertools.chain(head, chunks)
 
     def _admit(self, chunk: Chunk) -> np.ndarray | None:
         """Make room for a chunk's slots and lanes, and return its lanes as the heap's rows."""
@@ -187,14 +231,12 @@ class Run:
         renumbered = self.setup.recorded and chunk.links.lane is not None
         return self._lane_rows[chunk.links.lane] if renumbered else chunk.links.lane
 
-    def _load(
-        self, chunk: Chunk, lane: np.ndarray | None, rows: slice, adopted: int, record: bool
-    ) -> np.ndarray:
+    def _load(self, chunk: Chunk, lane: np.ndarray | None, rows: slice, record: bool) -> np.ndarray:
         """Point the heap at some events, and return the table that will record them."""
         heap, op = self.heap, chunk.op[rows]
-        if adopted > 0:
+        if self.events < self._adopted:
             op = op.copy()
-            op[:adopted] = OP_ADOPT
+            op[: self._adopted - self.events] = OP_ADOPT
         heap.event_op, heap.event_slot, heap.event_size = (
             op,
             chunk.links.slot[rows],
@@ -214,4 +256,4 @@ class Run:
 
 def _optional(chunk: Chunk, name: str, rows: slice) -> tuple[np.ndarray, int]:
     """A column and a mask for its row numbers. One that the trace lacks is a single 0."""
-    return (chunk[name][rows], -1) if name in chunk.columns else (np.zeros(1, np.int64), 0)
+    return (chunk[name][rows], -1) if name in chunk.columns else (_NO_COLUMN, 0)

@@ -56,7 +56,8 @@ class _Bar:
             print(f"\r{blank}\r", end="", file=sys.stderr, flush=True)
 
 
-def _check_cancelled(steps: int = 0) -> None:
+def check_cancelled(steps: int = 0) -> None:
+    """Raise `CancelledError` if this thread's work is no longer wanted."""
     if _STATE.cancelled is not None and _STATE.cancelled.is_set():
         raise CancelledError
 
@@ -69,7 +70,7 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
         or threading.current_thread() is not threading.main_thread()
         or not _is_watched()
     ):
-        yield _check_cancelled
+        yield check_cancelled
         return
     bar, _STATE.has_bar = _Bar(label, total), True
     try:

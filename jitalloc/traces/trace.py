@@ -15,6 +15,7 @@ from jitalloc.support.text import printable
 from jitalloc.traces.allocations import allocation_table, category_codes
 from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
+from jitalloc.traces.cycle import Cycle, Cyclic
 from jitalloc.traces.origin import Frame, Origin
 from jitalloc.traces.reshape.join import Concatenation, Interleaving
 from jitalloc.traces.reshape.recipe import Recipe, Source
@@ -309,19 +310,13 @@ class Reshaped(Stream):
         return self._recipe.chunks()
 
 
-class Repeated(Reshaped):
-    """A trace `count` times. Each repetition after the first is the same `period` events, but for
-    their ids, times and steps. It holds one repetition in memory."""
+class Repeated(Reshaped, Cyclic):
+    """A trace several times. It holds one repetition in memory."""
 
     _recipe: Repetition
 
-    @property
-    def count(self) -> int:
-        return self._recipe.count
-
-    @property
-    def period(self) -> int:
-        return self._recipe.period.length
+    def cycle(self) -> Cycle | None:
+        return self._recipe.cycle
 
     @property
     def repeatable(self) -> bool:

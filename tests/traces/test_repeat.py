@@ -10,7 +10,7 @@ from tests.traces.samples import OLD, births, in_chunks, levels, rows_of, sample
 def test_a_trace_that_frees_everything_is_repeated_as_it_is():
     trace = trace_of("a=1 b=2@3 -a release c=4 -c -b")
     stream = trace.repeat(3)
-    assert (stream.count, stream.period, len(stream)) == (3, 7, 21)
+    assert len(stream) == 21
     assert rows_of(stream.load()) == 3 * rows_of(trace)
 
 
@@ -35,9 +35,10 @@ def test_each_repetition_has_the_traces_live_data_and_columns(seed, monkeypatch)
     old = len(trace.origin.recording.start_blocks)
     stream = in_chunks(trace, 40).repeat(6)
     made, names = stream.load(), ("op", "size", "stream", "category", "call", "alignment")
-    assert len(made) == len(stream) == len(trace) + 5 * stream.period
+    period = len(trace.repeat(2)) - len(trace)
+    assert len(made) == len(stream) == len(trace) + 5 * period
     for number in range(6):
-        rows = slice(old + number * stream.period, len(trace) + number * stream.period)
+        rows = slice(old + number * period, len(trace) + number * period)
         assert levels(made)[rows] == levels(trace)[old:]
         assert rows_of(made, names)[rows] == rows_of(trace, names)[old:]
         assert (made["step"][rows] == trace["step"][old:] + 3 * number).all()

@@ -16,6 +16,7 @@ from jitalloc.formats import TraceLike
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.evidence import NOTHING_RECORDED
+from jitalloc.replay.finishing import finish_for_figures
 from jitalloc.replay.question import Question, ask
 from jitalloc.replay.run import Run, Setup
 from jitalloc.support.progress import progress
@@ -80,7 +81,7 @@ class Search:
     def _run(self, trace: Events, capacity: int | None) -> Trial:
         run = Run(Setup(trace, self.policy, capacity))
         run.heap.pause_on_failure = True
-        heap = run.finish().heap
+        heap = finish_for_figures(run).heap
         self._advance(1)
         ran, peak = not heap.failure_count, heap.peaks()[2]
         if ran and not self._step:

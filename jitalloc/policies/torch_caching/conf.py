@@ -175,6 +175,11 @@ class TorchCaching(Model):
             "gauges": stats.new_gauges(),
         }
 
+    def carried_state(self, heap: Heap) -> tuple[Any, ...] | None:
+        """Garbage collection goes by the ages of segments, and statistics count every event."""
+        record = heap.settings_record[0]
+        return None if record["collects"] or record["counting"] else ()
+
     def limit(self, capacity: int | None) -> int | None:
         limit = min(self.prepare(capacity)["limit"], NO_LIMIT if capacity is None else capacity)
         return None if limit == NO_LIMIT else limit

@@ -6,10 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.support.arguments import MAX_COUNT, whole_number
 from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
+from jitalloc.traces.cycle import Cycle
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
 from jitalloc.traces.origin import UNKNOWN, Origin
 from jitalloc.traces.reshape.recipe import Recipe, Source, read, reshaped
@@ -20,6 +21,7 @@ _CHUNK = 1 << 17
 _MAX_USES = 10_000_000
 """Uses are held in memory, even for a stream."""
 _CLOCKS = ("time", "step")
+_REPLAYED = ("op", "id", "size", "stream", "pool", "call", "alignment")
 
 
 class Period:
@@ -40,6 +42,7 @@ class Period:
         replaced, heirs = pair_equals(kinds[gone], kinds[survivors])
         again, extra = np.delete(gone, replaced), np.delete(survivors, heirs)
         replaced, heirs = gone[replaced], survivors[heirs]
+        self.piles_up = keep and len(extra) > 0
         self.extra_bytes = sum(trace.size[extra].tolist())
         freed = extra[: 0 if keep else None]
         self.length = len(freed) + len(again) + len(trace) - old
@@ -77,6 +80,30 @@ class Period:
         moving = {name: stride for name, stride in self.strides.items() if name in tiled}
         return tiled | {name: _moved(tiled[name], shifts * by) for name, by in moving.items()}
 
+    def cycle(self) -> Cycle:
+        """A block that outlives its repetition overlaps with the next one's, so those take turns
+        in two slots of their own. The body is therefore two repetitions."""
+        linker = Linker(Places())
+        first, second = (linker.link(_for_replay(each)) for each in (self.first, self.second))
+        allocated = first.id[first.op == OP_ALLOC]
+        carried = np.intersect1d(second.id[second.op == OP_FREE], allocated)
+        spare, slots = second.links.slots, second.links.slots + 2 * len(carried)
+
+        def with_slots(chunk: Chunk, *turns: tuple[np.ndarray, int]) -> Chunk:
+            slot = chunk.links.slot.copy()
+            for ids, turn in turns:
+                rows = np.isin(chunk.id, ids) & (chunk.op != OP_RELEASE)
+                slot[rows] = spare + 2 * np.searchsorted(ids, chunk.id[rows]) + turn
+            return Chunk(columns_in(chunk), chunk.links._replace(slot=slot, slots=slots))
+
+        heirs = carried + self.length
+        body = [with_slots(second, (carried, turn), (heirs, 1 - turn)) for turn in (0, 1)]
+        return Cycle(with_slots(first, (carried, 0)), joined(body if len(carried) else body[:1]))
+
+
+def _for_replay(chunk: Chunk) -> dict[str, np.ndarray]:
+    return {name: chunk[name] for name in chunk.columns if name in _REPLAYED}
+
 
 def _moved(column: np.ndarray, by: np.ndarray | int) -> np.ndarray:
     return np.where(column == UNKNOWN, UNKNOWN, column + by)
@@ -90,6 +117,11 @@ class Repetition(Recipe):
     @cached_property
     def period(self) -> Period:
         return Period(joined(list(read(self.sources[0]))), self.sources[0].origin, self._keep)
+
+    @cached_property
+    def cycle(self) -> Cycle | None:
+        period = self.period
+        return period.cycle() if self.count > 1 and period.length and not period.piles_up else None
 
     def events(self) -> int:
         return len(self.period.first) + (self.count - 1) * self.period.length

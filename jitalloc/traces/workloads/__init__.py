@@ -14,8 +14,10 @@ import numpy as np
 from jitalloc.errors import ArgumentError
 from jitalloc.support.arguments import whole_number
 from jitalloc.traces.chunk import Chunk, Links
+from jitalloc.traces.cycle import Cycle, Cyclic
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.reshape.recipe import allocator_of
+from jitalloc.traces.reshape.rows import take
 from jitalloc.traces.trace import Events, Stream, Trace
 from jitalloc.traces.workloads import generators
 from jitalloc.traces.workloads.fit import fit
@@ -46,7 +48,8 @@ def training(
     shape = [layers, hidden, batch, shortest, longest]
     if 4 * batch * longest * max(longest * (hidden // 64 + 1), 1 << 18) > MAX_SIZE:
         raise ArgumentError("a tensor of this model would be larger than the limit of 1 PiB")
-    return Workload("training", events, seed, partial(generators.training, shape))
+    kind = _EqualSteps if shortest == longest else Workload
+    return kind("training", events, seed, partial(generators.training, shape))
 
 
 def steady(
@@ -205,7 +208,18 @@ class Workload(Stream):
         left = len(self)
         batches = self._generate(np.random.default_rng(self.seed))
         while left:
-            op, slot, size, slots = next(batches)
-            columns = {"op": op[:left], "id": slot[:left], "size": size[:left]}
-            yield Chunk(columns, Links(slot[:left], slots))
-            left -= min(left, len(op))
+            chunk = take(_chunk(*next(batches)), slice(left))
+            left -= len(chunk)
+            yield chunk
+
+
+class _EqualSteps(Workload, Cyclic):
+    """Training at one sequence length, where only the first step differs."""
+
+    def cycle(self) -> Cycle:
+        steps = self._generate(np.random.default_rng(self.seed), chunk=0)
+        return Cycle(_chunk(*next(steps)), _chunk(*next(steps)))
+
+
+def _chunk(op: np.ndarray, slot: np.ndarray, size: np.ndarray, slots: int) -> Chunk:
+    return Chunk({"op": op, "id": slot, "size": size}, Links(slot, slots))

@@ -67,11 +67,12 @@ _LAYER_SLOTS = 4 * _TENSORS + 2 * len(_SAVED)
 _FLOW, _SCRATCH, _LOGITS, _FIRST_LAYER = 1, 3, 5, 7
 
 
-def training(shape: list[int], rng: np.random.Generator) -> Batches:
+def training(shape: list[int], rng: np.random.Generator, chunk: int = CHUNK) -> Batches:
+    """A batch has as many whole steps as surely fit in `chunk` events, and at least one."""
     layers, hidden, batch, shortest, longest = shape
     slots = _FIRST_LAYER + layers * _LAYER_SLOTS
     step_events = 16 + layers * (10 * _TENSORS + 10 * len(_SAVED))
-    steps = max(CHUNK // step_events, 1)
+    steps = max(chunk // step_events, 1)
     first = True
     while True:
         out = _columns(steps * step_events)
