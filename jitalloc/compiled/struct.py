@@ -5,9 +5,11 @@ address. Kernels pass only the header's address, so a call costs one register an
 references. Every value reads as int64, whatever its column's width.
 """
 
+import functools
+import itertools
 import operator
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -32,6 +34,7 @@ from jitalloc.compiled.fingerprint import engine_digest
 from jitalloc.compiled.plain import plainly
 
 _I64 = ir.IntType(64)
+_PAGE, _LINE = 4096, 64
 
 
 class Counter:
@@ -55,11 +58,16 @@ class Column:
         self.table, self.dtype, self.alias = table, np.dtype(dtype), alias
 
     def __get__(self, struct: "Struct", owner: type) -> Any:
-        return struct.arrays[self.word]
+        try:
+            return struct.arrays[self.word]
+        except KeyError:  # a short replay looks at few of its columns from Python
+            rows, start = struct.first_columns[self.word]
+            column = np.ndarray(rows, self.dtype, struct.first_memory, start)
+            return struct.arrays.setdefault(self.word, column)
 
     def __set__(self, struct: "Struct", array: np.ndarray) -> None:
         array = np.ascontiguousarray(array, self.dtype)
-        struct.words[self.word] = array.__array_interface__["data"][0]
+        struct.words[self.word] = array.ctypes.data
         struct.arrays[self.word] = array
 
 
@@ -75,17 +83,65 @@ class Struct:
             field.word = word
         cls.numba_type = StructType(cls)
 
-    def __init__(self) -> None:
-        header = np.zeros(len(self.fields), np.int64)
+    def __init__(self, **rows: int) -> None:
+        """Every field is zero. Each table has that many `rows`, or else one."""
+        layout = _layout(type(self), *rows.items())  # type: ignore[arg-type]
+        self.first_columns = layout.columns
+        self.first_memory, address = _aligned_zeros(layout.size)
+        header = np.ndarray(len(self.fields), np.int64, self.first_memory)
+        header[layout.words] = layout.starts + address
         self.words = header.data
         self.arrays: dict[int, np.ndarray] = {}
-        self.pointer: int = header.ctypes.data
+        self.pointer: int = address
         self._pointer = self.pointer  # what unboxing reads, here and in an `Allocator`
         if plain.DISABLED:
             plain.OWNERS[self.pointer] = self
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a {type(self).__name__} holds addresses, so it cannot be copied")
+
+
+class _Layout(NamedTuple):
+    """Where a new struct's columns lie, after its header, in one buffer of `size` bytes."""
+
+    size: int
+    words: np.ndarray
+    starts: np.ndarray
+    columns: dict[int, tuple[int, int]]
+    """The length and start of each, by its word."""
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(struct: type[Struct], *rows: tuple[str, int]) -> _Layout:
+    columns = [field for field in struct.fields.values() if isinstance(field, Column)]
+    words, lengths = [each.word for each in columns], [dict(rows).get(c.table, 1) for c in columns]
+    sizes = [length * each.dtype.itemsize for length, each in zip(lengths, columns, strict=True)]
+    _, *starts, size = _staggered([8 * len(struct.fields), *sizes])
+    places = dict(zip(words, zip(lengths, starts, strict=True), strict=True))
+    return _Layout(size, np.array(words, np.int64), np.array(starts, np.int64), places)
+
+
+def new_columns(rows: int, dtypes: list[np.dtype]) -> list[np.ndarray]:
+    """Zeros cut from one array, which NumPy backs with huge pages sooner than it would each."""
+    *starts, size = _staggered(rows * dtype.itemsize for dtype in dtypes)
+    memory, _ = _aligned_zeros(size)
+    return [np.ndarray(rows, dtype, memory, at) for dtype, at in zip(dtypes, starts, strict=True)]
+
+
+def _staggered(sizes: Iterable[int]) -> Iterator[int]:
+    """Where arrays of that many bytes start in one buffer, and then the buffer's size.
+
+    Long ones start at different places in a page, or one row's cells would share a cache set.
+    """
+    spans = (n + -n % _LINE if n < _PAGE else n + -n % _PAGE + 3 * _LINE for n in sizes)
+    return itertools.accumulate(spans, initial=0)
+
+
+def _aligned_zeros(size: int) -> tuple[np.ndarray, int]:
+    """Bytes that start on a cache line, and their address."""
+    memory = np.zeros(size + _LINE, np.uint8)
+    address = memory.ctypes.data
+    return memory[-address % _LINE :], address + -address % _LINE
 
 
 class StructType(types.Type):

@@ -29,6 +29,7 @@ from jitalloc.engine.ops import OP_FREE, OP_RELEASE
 from jitalloc.errors import BoundsError
 
 _TABLES = [field.table if isinstance(field, Column) else "" for field in Heap.fields.values()]
+_COLUMNS = {field.word: name for name, field in Heap.fields.items() if isinstance(field, Column)}
 _IS_BLOCK_COLUMN = np.array([table == "block" for table in _TABLES])
 _BLOCK_OF, _TREE = Heap.fields["block_of"].word, Heap.fields["tree"].word
 _POOL_SHIFTS = {"pool": 0, "word": BIN_BITS - 6, "bin": BIN_BITS}
@@ -68,7 +69,7 @@ class Guard:
         heap.suspect = False
         if missing := heap.block_rows - len(heap.owned):
             heap.owned = np.pad(heap.owned, (0, missing))
-        heap.lengths[list(heap.arrays)] = [len(column) for column in heap.arrays.values()]
+        heap.lengths[list(_COLUMNS)] = [len(getattr(heap, name)) for name in _COLUMNS.values()]
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Compiled code cannot put numbers in a message, so a refused row gets its message here."""

@@ -4,14 +4,13 @@ Kernels cannot allocate. When a table runs low they pause the replay after the p
 and Python calls `make_room`. The margins below are what one event may still use.
 """
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
 from numpy import int64, uint8, uint32
 
 from jitalloc.compiled.jit import inlined
-from jitalloc.compiled.struct import Column, Counter, Struct
+from jitalloc.compiled.struct import Column, Counter, Struct, new_columns
 from jitalloc.compiled.vectors import RUN
 from jitalloc.errors import StateError
 from jitalloc.units import MiB
@@ -47,7 +46,7 @@ MAX_FAILURES = 100_000
 TIMELINE_POINTS = 4096
 SPARE_ROWS = 256
 _MAX_ROWS = 1 << 32
-_PAGE, _LINE = 4096, 64
+_FIRST_ROWS = 2 * SPARE_ROWS
 
 
 class Heap(Struct):
@@ -118,8 +117,8 @@ class Heap(Struct):
     event_alignment = Column("event", int64)
     record = Column("event", int64)
 
-    failures = Column("result", int64)
-    timeline = Column("result", int64)  # requested, allocated and reserved, for each point
+    failures = Column("failure", int64)
+    timeline = Column("point", int64)  # requested, allocated and reserved, for each point
     observers = Column("observer", int64)  # for each, the address of its entry and of its state
 
     # Used only by a guarded replay.
@@ -206,7 +205,18 @@ class Heap(Struct):
         lane_words: int = 0,
     ) -> None:
         """`burst` is how many rows one event may add for each row that there is."""
-        super().__init__()
+        first_pools = pools + pools_per_lane
+        super().__init__(
+            block=_FIRST_ROWS,
+            segment=_FIRST_ROWS,
+            slot=_FIRST_ROWS - SPARE_ROWS,
+            cell=(2 + SPARE_ROWS) * NODE_CELLS,
+            level=_MAX_HEIGHT,
+            point=3 * TIMELINE_POINTS,
+            pool=first_pools,
+            word=first_pools << (BIN_BITS - 6),
+            bin=first_pools << BIN_BITS,
+        )
         self.own_ties = own_ties
         self.settings_record: np.ndarray = np.zeros(0)  # what `settings` points to
         self.system_callback: object = None  # what `system` points to
@@ -214,12 +224,9 @@ class Heap(Struct):
         self.own_lists = False  # whether a free block may be in no index
         self.check_policy: Callable[[Heap], None] | None = None  # the policy's own invariants
         self._pools, self._burst = pools, burst
-        for name, field in self.fields.items():
-            if isinstance(field, Column):
-                setattr(self, name, np.zeros(1, field.dtype))
+        if not own_ties:
+            self.tie = self.address
         self.failures = np.empty(MAX_FAILURES, int64)
-        self.timeline = np.zeros(3 * TIMELINE_POINTS, int64)
-        self.path = np.zeros(_MAX_HEIGHT, int64)
         self.state[NONE] = INVALID
         self.capacity = NO_LIMIT if capacity is None else capacity
         self.least_refused = NO_LIMIT
@@ -259,7 +266,7 @@ class Heap(Struct):
         rows = min(max(rows, 2 * have), _MAX_ROWS)
         own = [name for name in names if name != "tie" or self.own_ties]
         olds = [getattr(self, name) for name in own]
-        news = _zeros(rows, [old.dtype for old in olds])
+        news = new_columns(rows, [old.dtype for old in olds])
         for name, old, new in zip(own, olds, news, strict=True):
             new[:have] = old[:have]
             setattr(self, name, new)
@@ -318,8 +325,8 @@ class Heap(Struct):
 
     def peaks(self) -> tuple[int, int, int]:
         """The most bytes requested, allocated and reserved so far."""
-        line = self.timeline[: 3 * self.point + 3]
-        requested, allocated, reserved = (int(line[level::3].max()) for level in range(3))
+        levels = self.timeline[: 3 * self.point + 3].reshape(-1, 3).T.copy()
+        requested, allocated, reserved = levels.max(axis=1).tolist()
         return requested, allocated, max(reserved, self.reserved)
 
 
@@ -328,17 +335,6 @@ def pause(heap: Heap) -> None:
     """Return to Python after the present event."""
     heap.paused = True
     heap.stop = 0
-
-
-def _zeros(rows: int, dtypes: list[np.dtype]) -> list[np.ndarray]:
-    """Columns cut from one array, which NumPy backs with huge pages sooner than it would each.
-
-    They start on cache lines, at different places in a page, or one row's cells would share a set.
-    """
-    spans = [-(-rows * dtype.itemsize // _PAGE) * _PAGE + 3 * _LINE for dtype in dtypes]
-    buffer = np.zeros(sum(spans), uint8)
-    starts = itertools.accumulate(spans, initial=-buffer.ctypes.data % _LINE)
-    return [np.ndarray(rows, dtype, buffer, at) for dtype, at in zip(dtypes, starts, strict=False)]
 
 
 _COLUMNS: dict[str, list[str]] = {}

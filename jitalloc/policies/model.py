@@ -1,5 +1,6 @@
 """What every allocator provides: its kernels, its settings and the facts that answers need."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -270,14 +271,21 @@ class Model:
 
 def as_record(fields: Mapping[str, Any]) -> np.ndarray:
     """One row with these fields. Everything but floats is stored as int64."""
-    formats = [
-        (name, "f8" if np.asarray(value).dtype.kind == "f" else "i8", np.shape(value))
+    fields = fields or {"unused": 0}
+    formats = tuple(
+        (name, "i8") if isinstance(value, int) else (name, *_format_of(np.asarray(value)))
         for name, value in fields.items()
-    ]
-    record = np.zeros(1, formats or [("unused", "i8", ())])
-    for name, value in fields.items():
-        record[name] = value
-    return record
+    )
+    return np.array([tuple(fields.values())], _record_type(formats))
+
+
+def _format_of(value: np.ndarray) -> tuple[str, tuple[int, ...]]:
+    return "f8" if value.dtype.kind == "f" else "i8", value.shape
+
+
+@functools.lru_cache(maxsize=256)
+def _record_type(formats: tuple[Any, ...]) -> np.dtype:
+    return np.dtype(list(formats))
 
 
 def from_record(record: np.ndarray, names: Iterable[str]) -> dict[str, Any]:

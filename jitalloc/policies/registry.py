@@ -11,7 +11,7 @@ from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.glibc import Glibc
 from jitalloc.policies.glibc.tunables import ENVIRONMENT
 from jitalloc.policies.model import Layout, Model
-from jitalloc.policies.policy import Policy
+from jitalloc.policies.policy import Policy, with_defaults
 from jitalloc.policies.torch_caching import TorchCaching
 from jitalloc.policies.user import Definition, user_model
 from jitalloc.support.arguments import whole_number
@@ -38,6 +38,8 @@ def policy(name: PolicyLike = DEFAULT, conf: str = "", /, **settings: Any) -> Po
     if not isinstance(name, PolicyLike):
         raise ArgumentError(f"a policy is a name or the result of jitalloc.policy, not {name!r}")
     conf = settings.pop("conf", conf) or ""
+    if not conf and not settings and isinstance(name, str) and name in MODELS:
+        return with_defaults(MODELS[name])
     if isinstance(name, str):
         if "_ALLOC_CONF" in name:
             name = f"{TorchCaching.name} {name.removeprefix(TorchCaching.name)}"

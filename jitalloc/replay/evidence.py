@@ -7,7 +7,7 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.platform import Platform
-from jitalloc.policies.policy import Policy
+from jitalloc.policies.policy import Policy, with_defaults
 from jitalloc.policies.registry import BUILT_IN, DEFAULT, MODELS
 from jitalloc.replay.bound import Peak, held_peak, live_peak
 from jitalloc.replay.muting import Muted
@@ -71,7 +71,7 @@ class Evidence:
             return Policy(MODELS[self.recording.allocator], self.recording.settings)
         framework = self.trace.origin.framework
         usual = (model for model in BUILT_IN if framework and model.framework == framework)
-        return Policy(next(usual, MODELS[DEFAULT]), {})
+        return with_defaults(next(usual, MODELS[DEFAULT]))
 
     @functools.cached_property
     def capacity(self) -> int | None:

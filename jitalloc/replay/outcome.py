@@ -63,13 +63,24 @@ class Outcome:
         return 1 - self.peak_allocated / self.peak_reserved if self.peak_reserved else 0.0
 
 
+class Departure(Exception):
+    """A replay has left the recording that it had to follow."""
+
+    def __init__(self, event: int) -> None:
+        self.event = event
+
+
 def replay(
     setup: Setup,
     beside: Recording | None = None,
     record: bool = False,
     measures: Measures = NO_MEASURES,
+    exactly: bool = False,
 ) -> Outcome:
-    """Run a setup to its end. `beside` is a recording of the same policy, to compare it with."""
+    """Run a setup to its end. `beside` is a recording of the same policy, to compare it with.
+
+    If it must follow that `exactly`, raises `Departure` soon after the first difference.
+    """
     run, matcher = Run(setup, measures), beside and Matcher(beside)
     parts = defaultdict(list)
     if not record and not setup.recorded:
@@ -77,6 +88,8 @@ def replay(
     for piece in run.slices(record=True) if record or setup.recorded else ():
         if matcher and setup.recorded:
             matcher.add(piece)
+            if exactly and matcher.first_difference is not None:
+                raise Departure(matcher.first_difference)
         for name in _PLACEMENTS if record else ():
             parts[name].append(piece.record[name].copy())
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.formats import TraceLike, as_events, read_traces
-from jitalloc.policies.policy import Policy
+from jitalloc.policies.policy import Policy, with_defaults
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.policies.registry import policy as as_policy
 from jitalloc.replay.evidence import NO_HISTORY, NOTHING_RECORDED, Evidence
@@ -74,6 +74,8 @@ class Question:
             if resized or self.capacity is not None:
                 settings.pop(model.device_size, None)
         platform = self.evidence.platform._replace(other_settings=tuple(others.items()))
+        if not settings and not others and platform == named.platform:
+            return named
         return Policy(type(model), settings | named.given | others, platform)
 
     @property
@@ -84,6 +86,8 @@ class Question:
     def what_if(self, resized: bool = False) -> Policy:
         """The policy for a fresh start, with what a reproduction has shown of the real one."""
         policy, size = self.policy(resized), self.named.model.device_size
+        if not self.evidence.is_of(policy):
+            return policy
         # Fresh segments get rising addresses, so ties by address would change nothing.
         ties = [
             guess
@@ -91,7 +95,7 @@ class Question:
             if not policy.replace(**guess).model.ties_by_address()
         ]
         lacks_size = policy.model.lacks_device_size() and not resized and self.capacity is None
-        if not self.evidence.is_of(policy) or not (ties or lacks_size):
+        if not (ties or lacks_size):
             return policy
         shown = self.evidence.reproduction
         if shown is None or not is_exact(shown):
@@ -142,8 +146,8 @@ class Question:
 
     def outcome(self, record: bool = False, measures: Measures = NO_MEASURES) -> Outcome:
         """Replay it: as a reproduction if `start` and the recording allow that, or else fresh."""
-        outcome = self._replayed(record, measures)
-        return replace(outcome, notes=(*self.notes(), *outcome.notes))
+        outcome, notes = self._replayed(record, measures), self.notes()
+        return replace(outcome, notes=(*notes, *outcome.notes)) if notes else outcome
 
     def _replayed(self, record: bool, measures: Measures) -> Outcome:
         evidence, policy, obstacle = self.evidence, self.policy(), ""
@@ -157,7 +161,8 @@ class Question:
         policy = self.what_if()
         beside = evidence.recording if evidence.is_as_recorded(policy) else None
         outcome = replay(Setup(self.trace, policy, self.capacity), beside, record, measures)
-        return replace(outcome, notes=(*outcome.notes, *self._fresh_notes(outcome, obstacle)))
+        notes = tuple(self._fresh_notes(outcome, obstacle))
+        return replace(outcome, notes=outcome.notes + notes) if notes else outcome
 
     def failing_outcome(self) -> Outcome:
         """`outcome`; but if that misses a recorded failure, one in the memory that the job had."""
@@ -223,7 +228,7 @@ def ask(
     if start not in STARTS:
         raise unknown_name("start", start, STARTS)
     evidence = Evidence(as_events(trace))
-    named = Policy(type(evidence.policy.model), {}) if policy is None else as_policy(policy)
+    named = with_defaults(type(evidence.policy.model)) if policy is None else as_policy(policy)
     size, note = as_capacity(capacity), "" if capacity is None else capacity_note(capacity)
     return Question(evidence, named, size, start, policy is None, note)
 

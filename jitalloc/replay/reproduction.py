@@ -1,14 +1,14 @@
 """Works out what a recording leaves unsaid, by trying values until the replay follows it."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from jitalloc.policies.policy import Policy
-from jitalloc.replay.match import Matcher
 from jitalloc.replay.measures import NO_MEASURES, Measures
-from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.replay.run import Run, Setup
+from jitalloc.replay.outcome import Departure, Outcome, replay
+from jitalloc.replay.run import Setup
 from jitalloc.traces.origin import Recording
 from jitalloc.traces.trace import Events
 from jitalloc.units import MAX_SIZE, MiB, format_size
@@ -25,18 +25,17 @@ def reproduce(
 
     Raises `Inconsistent` if the recorded start is impossible.
     """
-    recording, best = trace.origin.recording, None
+    recording = trace.origin.recording
     assert recording is not None
+    lacks_size, tried = capacity is None and policy.model.lacks_device_size(), []
     for setup in _guesses(trace, recording, policy, capacity):
-        outcome = replay(setup, recording, record, measures)
-        if not is_exact(outcome) and capacity is None and policy.model.lacks_device_size():
-            outcome = _with_device_size(setup, recording, record, measures) or outcome
-        if is_exact(outcome):
+        with contextlib.suppress(Departure):
+            return replay(setup, recording, record, measures, exactly=True)
+        if lacks_size and (outcome := _with_device_size(setup, recording, record, measures)):
             return outcome
-        if best is None or _matched(outcome) > _matched(best):
-            best = outcome
-    assert best is not None
-    if capacity is None and policy.model.lacks_device_size():
+        tried.append(setup)
+    best = max((replay(setup, recording, record, measures) for setup in tried), key=_matched)
+    if lacks_size:
         wanted = (
             "The recorded settings depend on the device's size, which the file does not state: "
             f"give it as {policy.model.device_size}."
@@ -79,20 +78,14 @@ def _with_device_size(
     while low <= high:
         middle = max(math.isqrt(low * high), low)
         tried = replace(setup, policy=setup.policy.replace(**{name: middle * MiB}))
-        matcher = Matcher(recording)
-        for piece in Run(tried).slices(record=True):
-            matcher.add(piece)
-            if matcher.first_difference is not None:
-                break
-        else:
-            outcome = replay(tried, recording, record, measures)
-            note = (
-                f"The recorded settings depend on the device's size, which the file does not "
-                f"state. {format_size(middle * MiB)} reproduces it; sizes near that may too."
-            )
-            return replace(outcome, notes=(*outcome.notes, note))
-        if matcher.first_difference in releases:
-            high = middle - 1
-        else:
-            low = middle + 1
+        try:
+            outcome = replay(tried, recording, record, measures, exactly=True)
+        except Departure as departure:
+            low, high = (low, middle - 1) if departure.event in releases else (middle + 1, high)
+            continue
+        note = (
+            f"The recorded settings depend on the device's size, which the file does not "
+            f"state. {format_size(middle * MiB)} reproduces it; sizes near that may too."
+        )
+        return replace(outcome, notes=(*outcome.notes, note))
     return None

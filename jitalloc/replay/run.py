@@ -29,7 +29,9 @@ _SLICE_SECONDS = 0.05
 _FIRST_SLICE, _LONGEST_SLICE = 1 << 12, 1 << 18
 
 _UNGUARDED = contextlib.nullcontext()
+_OF_MALLOC = ("call", "alignment")
 _NO_COLUMN = np.zeros(1, np.int64)
+"""Stands for a column that the trace lacks, whose row numbers are masked to 0."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ class Run:
         measures.compile()
         self._states = {w: w.new_state(length_of(setup.trace)) for w in measures.watchers}
         watching = [(watcher.entry, state) for watcher, state in self._states.items()]
-        observers.attach(self.heap, [self._guard.observer, *watching] if self._guard else watching)
+        if watching := [self._guard.observer, *watching] if self._guard else watching:
+            observers.attach(self.heap, watching)
 
     def measured(self) -> Measured:
         """What the measures and the policy's state are now."""
@@ -222,10 +225,11 @@ class Run:
     def _admit(self, chunk: Chunk) -> np.ndarray | None:
         """Make room for a chunk's slots and lanes, and return its lanes as the heap's rows."""
         heap, new = self.heap, chunk.links.lanes[len(self._lane_rows) :]
-        if chunk.links.slots > heap.slots or new:
-            more = max(chunk.links.slots - heap.slots, 0)
-            heap.slots += more
+        more = max(chunk.links.slots - heap.slots, 0)
+        heap.slots += more
+        if heap.slots > heap.slot_rows or new:
             heap.make_room(blocks=more + more // 4, lanes=len(new))
+        if new:
             rows = np.array([self.lane_of(*pair) for pair in new], np.uint32)
             self._lane_rows = np.concatenate([self._lane_rows, rows])
         renumbered = self.setup.recorded and chunk.links.lane is not None
@@ -242,18 +246,16 @@ class Run:
             chunk.links.slot[rows],
             chunk.size[rows],
         )
-        if lane is None:
-            heap.event_lane, heap.lane_mask = self._lane_rows, 0
-        else:
-            heap.event_lane, heap.lane_mask = lane[rows], -1
-        heap.event_call, heap.call_mask = _optional(chunk, "call", rows)
-        heap.event_alignment, heap.alignment_mask = _optional(chunk, "alignment", rows)
+        for name, column in (("lane", lane), *((n, _optional(chunk, n)) for n in _OF_MALLOC)):
+            if column is not None or getattr(heap, f"{name}_mask"):
+                setattr(heap, f"event_{name}", _NO_COLUMN if column is None else column[rows])
+                setattr(heap, f"{name}_mask", 0 if column is None else -1)
         table = np.empty((len(op) * record, len(RECORD)), np.int64)
-        heap.record = table.reshape(-1)
+        if record:
+            heap.record = table.reshape(-1)
         heap.first_event, heap.event, heap.end = self.events, 0, len(op)
         return table
 
 
-def _optional(chunk: Chunk, name: str, rows: slice) -> tuple[np.ndarray, int]:
-    """A column and a mask for its row numbers. One that the trace lacks is a single 0."""
-    return (chunk[name][rows], -1) if name in chunk.columns else (_NO_COLUMN, 0)
+def _optional(chunk: Chunk, name: str) -> np.ndarray | None:
+    return chunk[name] if name in chunk.columns else None

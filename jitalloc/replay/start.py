@@ -1,7 +1,8 @@
 """Fills a heap with the segments and blocks that a recording started with."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,12 @@ from jitalloc.units import MAX_SIZE
 _IMPOSSIBLE = range(UNRECORDED, 2 * UNRECORDED)
 _HIGHEST = 2**63 - UNRECORDED
 """Addresses with bit 63 set, as on XPU, are negative numbers, which keep their order."""
+
+
+_PIECE = np.dtype(
+    [(name, "i8") for name in ("state", "segment", "start", "size", "request", "slot")]
+)
+"""A block or hole, in the recording's addresses. `segment` is a place in the list of segments."""
 
 
 class Inconsistent(TraceError):
@@ -54,25 +61,13 @@ def lay_out(
     heap.make_room(2 * count + 3 * len(recording.start_segments) + 1, len(segments))
     order = np.argsort(address, kind="stable")
     starts = address[order] - heap.header
-    used = np.column_stack([starts, recording.start_blocks[order], request[order], slot[order]])
-    placed = 0
-    for segment in segments:
-        pieces, at = [], segment.base
-        for start, end in segment.stretches:
-            pieces.append((HOLE, start - at, 0, 0))
-            at = start
-            inside = used[slice(*np.searchsorted(starts, (start, end)))].tolist()
-            for block, size, asked, owner in inside:
-                pieces += [(FREE, block - at, 0, 0), (USED, size, asked, owner)]
-                at = block + size
-            pieces.append((FREE, end - at, 0, 0))
-            at, placed = end, placed + len(inside)
-        pieces.append((HOLE, segment.base + segment.size - at, 0, 0))
-        if any(size < asked or (state == USED and not size) for state, size, asked, _ in pieces):
-            raise Inconsistent(f"the blocks of the segment at {segment.base:#x} overlap")
-        _add_segment(heap, segment, [piece for piece in pieces if piece[1]])
-    if placed != count or len(set(slot.tolist()) - {0}) != count:
+    used = _pieces(USED, 0, starts, starts + recording.start_blocks[order])
+    used["request"], used["slot"] = request[order], slot[order]
+    pieces = _tiling(segments, used)
+    if (pieces["state"] == USED).sum() != count or len(np.unique(slot[slot != 0])) != count:
         raise Inconsistent("some of the first blocks lie in no segment")
+    if segments:
+        _fill(heap, segments, pieces)
     heap.high_reserved = heap.reserved
     _shelve_all(heap.pointer)
 
@@ -83,6 +78,11 @@ def _segments(
     """The starting segments, with the mapped stretches of each reservation put together."""
     found: dict[object, _Segment] = {}
     rows = sorted(recording.start_segments.tolist())
+
+    @functools.cache
+    def pool_of(stream: int, private: int, small: bool) -> int:
+        return model.pool_for(heap, lane_of(stream, private), 1 if small else MAX_SIZE) or 0
+
     for before, (address, size, stream, private, small, expandable) in zip(
         [None, *rows], rows, strict=False
     ):
@@ -90,7 +90,7 @@ def _segments(
             raise Inconsistent(f"the segment at {address:#x} has an impossible size or address")
         if before and before[0] + before[1] > address:
             raise Inconsistent(f"the segment at {address:#x} overlaps the one before")
-        pool = model.pool_for(heap, lane_of(stream, private), 1 if small else MAX_SIZE) or 0
+        pool = pool_of(stream, private, small)
         if not expandable:
             found[address] = _Segment(address, size, pool, False, [(address, address + size)])
             continue
@@ -110,7 +110,10 @@ def _segments(
         stretches = found[pool, address % page].stretches
         start = stretches.pop()[0] if stretches and stretches[-1][1] == address else address
         stretches.append((start, address + size))
-    return [s._replace(size=max(s.size, s.stretches[-1][1] - s.base)) for s in found.values()]
+        segment = found[pool, address % page]
+        if address + size > segment.base + segment.size:
+            found[pool, address % page] = segment._replace(size=address + size - segment.base)
+    return list(found.values())
 
 
 def _reservation_start(address: int, page: int, recording: Recording, floor: int) -> int:
@@ -124,26 +127,73 @@ def _reservation_start(address: int, page: int, recording: Recording, floor: int
     return int(maps[(maps >= floor) & ((address - maps) % page == 0)].min(initial=address))
 
 
-def _add_segment(heap: Heap, segment: _Segment, pieces: list[tuple[int, int, int, int]]) -> None:
-    row, blocks = heap.segments, np.arange(heap.blocks, heap.blocks + len(pieces))
-    state, size, request, slot = np.array(pieces, np.int64).T
-    address = segment.base if heap.follow_system else heap.next_address
-    held = int(size[state != HOLE].sum())
-    heap.state[blocks], heap.size[blocks], heap.request[blocks] = state, size, request
-    heap.segment[blocks], heap.address[blocks] = row, address + np.cumsum(size) - size
-    heap.left[blocks], heap.right[blocks] = [NONE, *blocks[:-1]], [*blocks[1:], NONE]
+def _pieces(state: int, segment: Any, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    pieces = np.zeros(len(start), _PIECE)
+    pieces["state"], pieces["segment"] = state, segment
+    pieces["start"], pieces["size"] = start, end - start
+    return pieces
+
+
+def _gaps(state: int, outer: np.ndarray, inner: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """The pieces that `inner` leave of `outer`. `within` rises, and has each one's outer row."""
+    rows = np.arange(len(outer))
+    firsts, lasts = (np.searchsorted(within, rows, side) for side in ("left", "right"))
+    start = np.insert(inner["start"] + inner["size"], firsts, outer["start"])
+    end = np.insert(inner["start"], lasts, outer["start"] + outer["size"])
+    return _pieces(state, np.repeat(outer["segment"], lasts - firsts + 1), start, end)
+
+
+def _tiling(segments: list[_Segment], used: np.ndarray) -> np.ndarray:
+    """The blocks and holes of all segments, in order, given the used blocks by address."""
+    spans = [(n, s.base, s.base + s.size) for n, s in enumerate(segments)]
+    parts = [(n, *stretch) for n, s in enumerate(segments) for stretch in s.stretches]
+    whole, mapped = (
+        _pieces(FREE, *np.array(rows, np.int64).reshape(-1, 3).T) for rows in (spans, parts)
+    )
+    holes = _gaps(HOLE, whole, mapped, mapped["segment"])
+
+    mapped = mapped[np.argsort(mapped["start"])]
+    within = np.searchsorted(mapped["start"], used["start"], "right") - 1
+    ends = np.append(mapped["start"] + mapped["size"], np.iinfo(np.int64).min)
+    inside = used["start"] < ends[within]
+    used, within = used[inside], within[inside]
+    used["segment"] = mapped["segment"][within]
+
+    pieces = np.concatenate([holes, _gaps(FREE, mapped, used, within), used])
+    wrong = pieces["size"] < np.maximum(pieces["request"], pieces["state"] == USED)
+    if wrong.any():
+        base = segments[pieces["segment"][wrong].min()].base
+        raise Inconsistent(f"the blocks of the segment at {base:#x} overlap")
+    kept = np.flatnonzero(pieces["size"])
+    return pieces.take(kept[np.lexsort((pieces["start"][kept], pieces["segment"][kept]))])
+
+
+def _fill(heap: Heap, segments: list[_Segment], pieces: np.ndarray) -> None:
+    """Write the tables of an empty heap."""
+    base, size, pool, expandable = np.array([segment[:4] for segment in segments], np.int64).T
+    spans = size + -size % SEGMENT_ALIGNMENT
+    address = base if heap.follow_system else heap.next_address + np.cumsum(spans) - spans
+    state, owner = pieces["state"], pieces["segment"]
+    firsts = np.searchsorted(owner, np.arange(len(segments)))
+    held = np.add.reduceat(pieces["size"] * (state != HOLE), firsts)
+
+    rows = slice(1, len(segments) + 1)
+    heap.segment_first[rows], heap.segment_pool[rows] = firsts + 1, pool
+    heap.segment_address[rows], heap.segment_base[rows] = address, base
+    heap.segment_size[rows], heap.segment_held[rows] = size, held
+    heap.segment_number[rows], heap.segment_expandable[rows] = np.arange(len(segments)), expandable
+    heap.segments, heap.segments_made = len(segments) + 1, len(segments)
+    heap.reserved, heap.next_address = sum(held.tolist()), heap.next_address + sum(spans.tolist())
+
+    rows, blocks = slice(1, len(pieces) + 1), np.arange(1, len(pieces) + 1)
+    heap.state[rows], heap.size[rows], heap.request[rows] = state, pieces["size"], pieces["request"]
+    heap.segment[rows], heap.address[rows] = owner + 1, pieces["start"] + (address - base)[owner]
+    heap.left[rows], heap.right[rows] = blocks - 1, blocks + 1
+    heap.left[firsts + 1] = heap.right[firsts[1:]] = heap.right[len(pieces)] = NONE
     if heap.own_ties:
-        heap.tie[blocks] = blocks
-    heap.block_of[slot[state == USED]] = blocks[state == USED]
-    heap.segment_first[row], heap.segment_pool[row] = blocks[0], segment.pool
-    heap.segment_address[row], heap.segment_base[row] = address, segment.base
-    heap.segment_size[row], heap.segment_held[row] = segment.size, held
-    heap.segment_number[row], heap.segment_expandable[row] = heap.segments_made, segment.expandable
-    heap.blocks += len(pieces)
-    heap.segments += 1
-    heap.segments_made += 1
-    heap.reserved += held
-    heap.next_address += segment.size + -segment.size % SEGMENT_ALIGNMENT
+        heap.tie[rows] = blocks
+    heap.block_of[pieces["slot"][state == USED]] = blocks[state == USED]
+    heap.blocks = len(pieces) + 1
 
 
 @entry
