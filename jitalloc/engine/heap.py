@@ -242,21 +242,22 @@ class Heap(Struct):
         """Grow the tables so that they take this many more rows, and one more event."""
         self.paused = True  # until the tables are whole, whatever interrupts this
         share = 1 + self._burst
-        self.block_rows = self._grow("block", (self.blocks + blocks + 1) * share + SPARE_ROWS)
+        self.block_rows = self.grow("block", (self.blocks + blocks + 1) * share + SPARE_ROWS)
         self.block_limit = (self.block_rows - SPARE_ROWS) // share
-        self.segment_rows = self._grow("segment", self.segments + segments + 1 + SPARE_ROWS)
-        self.cell_rows = self._grow("cell", self.cells + (nodes + 1 + SPARE_ROWS) * NODE_CELLS)
-        self.slot_rows = self._grow("slot", self.slots + slots)
-        self.lane_rows = self._grow("lane", self.lanes + lanes)
-        self._grow("lane word", self.lane_words * self.lane_rows)
-        pools = self._grow("pool", self._pools + self.pools_per_lane * self.lane_rows)
-        self._grow("word", pools << (BIN_BITS - 6))
-        self._grow("bin", pools << BIN_BITS)
+        self.segment_rows = self.grow("segment", self.segments + segments + 1 + SPARE_ROWS)
+        self.cell_rows = self.grow("cell", self.cells + (nodes + 1 + SPARE_ROWS) * NODE_CELLS)
+        self.slot_rows = self.grow("slot", self.slots + slots)
+        self.lane_rows = self.grow("lane", self.lanes + lanes)
+        self.grow("lane word", self.lane_words * self.lane_rows)
+        pools = self.grow("pool", self._pools + self.pools_per_lane * self.lane_rows)
+        self.grow("word", pools << (BIN_BITS - 6))
+        self.grow("bin", pools << BIN_BITS)
         if self.next_address > ADDRESS_LIMIT:
             self._renumber()
         self.paused = 0
 
-    def _grow(self, table: str, rows: int) -> int:
+    def grow(self, table: str, rows: int) -> int:
+        """Give a table at least that many rows, and return how many it has."""
         names = _COLUMNS[table]
         have = len(getattr(self, names[-1]))  # the last to be replaced, should Ctrl-C come between
         if rows <= have:

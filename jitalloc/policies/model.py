@@ -214,6 +214,10 @@ class Model:
         """The values that `tune` tries for each setting that a user can change."""
         return {}
 
+    def idle_settings(self, largest: int) -> Iterable[str]:
+        """Settings whose defaults give the same fresh replay, if no request exceeds `largest`."""
+        return ()
+
     def line(self, given: Mapping[str, Any]) -> str:
         """What a user pastes to get these settings from the real allocator; empty if unknown."""
         return ""

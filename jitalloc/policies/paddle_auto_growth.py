@@ -1,6 +1,7 @@
 """Paddle 3.3's AutoGrowthBestFitAllocator, its default on a GPU."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -170,6 +171,11 @@ class PaddleAutoGrowth(Model):
             "small_pool_auto_growth_chunk_size_in_mb": sizes[:4],
             "large_pool_auto_growth_chunk_size_in_mb": sizes,
         }
+
+    def idle_settings(self, largest: int) -> Iterable[str]:
+        if self.values["small_pool_size_in_mb"]:
+            return "chunk_size", "auto_growth_chunk_size_in_mb"
+        return [name for name in self.settings if re.match("(small|large)_pool_", name)]
 
     def line(self, given: Mapping[str, Any]) -> str:
         flags = {name: value for name, value in given.items() if name in self.settings}

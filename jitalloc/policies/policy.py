@@ -1,6 +1,5 @@
 """An allocator with its settings chosen, as users hold it."""
 
-import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -107,5 +106,9 @@ class Policy:
         return heap
 
 
-with_defaults: Callable[[type[Model]], Policy] = functools.lru_cache(lambda kind: Policy(kind, {}))
-"""An allocator with no settings. Such policies are shared, since making one takes a while."""
+def with_defaults(kind: type[Model]) -> Policy:
+    """An allocator with no settings. Such policies are shared, since making one takes a while."""
+    return _WITH_DEFAULTS.get(kind) or _WITH_DEFAULTS.setdefault(kind, Policy(kind, {}))
+
+
+_WITH_DEFAULTS: dict[type[Model], Policy] = {}

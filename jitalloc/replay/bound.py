@@ -1,5 +1,6 @@
 """The peak of live data: the least memory that any allocator could run a trace in."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from jitalloc.compiled.jit import entry
 from jitalloc.replay.run import length_of
 from jitalloc.support.progress import progress
+from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.cycle import cycle_of
 from jitalloc.traces.lifetimes import freed_at
 from jitalloc.traces.origin import UNKNOWN
@@ -23,9 +25,7 @@ def live_peak(trace: Events) -> Peak:
     """The most requested bytes, if no allocation fails. A block counts until its free completes."""
     held, level, peak, first = np.zeros(0, np.int64), 0.0, Peak(0, UNKNOWN), 0
     with progress("adding up", None) as advance:
-        cycle = cycle_of(trace)
-        is_whole = cycle and (length_of(trace) or 0) >= sum(map(len, cycle))
-        for chunk in cycle if cycle and is_whole else trace:  # later bodies reach the same peak
+        for chunk in _without_repetitions(trace):
             if len(held) < chunk.links.slots:
                 held = np.pad(held, (0, 2 * chunk.links.slots - len(held)))
             level, most, at = _add_up(chunk.links.slot, chunk.size, held, level)
@@ -34,6 +34,15 @@ def live_peak(trace: Events) -> Peak:
             first += len(chunk)
             advance(len(chunk))
     return peak
+
+
+def largest_request(trace: Events) -> int:
+    return max((int(chunk.size.max(initial=0)) for chunk in _without_repetitions(trace)), default=0)
+
+
+def _without_repetitions(trace: Events) -> Iterable[Chunk]:
+    cycle = cycle_of(trace)
+    return cycle if cycle and (length_of(trace) or 0) >= sum(map(len, cycle)) else trace
 
 
 def held_peak(trace: Trace) -> Peak:

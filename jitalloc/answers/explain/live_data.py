@@ -9,6 +9,7 @@ from jitalloc.answers.contents.growth import Growth, find_growth
 from jitalloc.answers.explain.account import Account
 from jitalloc.answers.explain.explanation import LEAK, Verdict
 from jitalloc.answers.search.capacity import Search
+from jitalloc.answers.search.trials import Trials
 from jitalloc.errors import OutOfMemory
 from jitalloc.replay.bound import live_peak
 from jitalloc.replay.muting import Muted
@@ -98,8 +99,13 @@ class LiveData:
             return f"Without any of those blocks live data peaks at {less}, which bounds the gain."
         policy = question.what_if(resized=True)
         try:
-            needs = Search([evidence.demand], policy, evidence.lower_bound).bisect().scan().capacity
-            without = Search([rest], policy, live_peak(rest).size).bisect().capacity
+            needs = (
+                Search(Trials([evidence.demand], policy), evidence.lower_bound)
+                .bisect()
+                .scan()
+                .capacity
+            )
+            without = Search(Trials([rest], policy), live_peak(rest).size).bisect().capacity
         except OutOfMemory:
             return ""
         return (

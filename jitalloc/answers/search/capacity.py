@@ -7,18 +7,13 @@ fails in every capacity short of the least that would have changed one of the sy
 so these steps skip nothing, and reaching the boundary proves it the least.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
 from jitalloc.answers.search.caveats import about_failures, about_final_state
+from jitalloc.answers.search.trials import Trial, Trials
 from jitalloc.errors import OutOfMemory
 from jitalloc.formats import TraceLike
-from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.evidence import NOTHING_RECORDED
-from jitalloc.replay.finishing import finish_for_figures
 from jitalloc.replay.question import Question, ask
-from jitalloc.replay.run import Run, Setup
 from jitalloc.support.progress import progress
 from jitalloc.traces.trace import Events
 from jitalloc.units import MAX_SIZE, format_size
@@ -37,28 +32,11 @@ class Capacity(int):
     """Whether every smaller capacity is known to fail."""
 
 
-class Trial(NamedTuple):
-    capacity: int | None
-    ran: bool
-    peak_reserved: int
-    least_refused: int
-    system_calls: int
-    retries: int
-    events: int
-
-
 class Search:
     """Narrows down the least capacity in which each of the traces runs, from a fresh start."""
 
-    def __init__(
-        self,
-        traces: Sequence[Events],
-        policy: Policy,
-        bound: int,
-        advance: Callable[[int], object] = int,
-    ) -> None:
-        self._traces, self.policy, self.bound, self._advance = traces, policy, bound, advance
-        self._step = policy.model.capacity_step()
+    def __init__(self, trials: Trials, bound: int) -> None:
+        self.trial, self.policy, self.bound, self._step = trials, trials.policy, bound, trials.step
         self._proven = False
         self._low = self._round(bound)
         """The capacity just above the failure that bounds the bisection."""
@@ -68,26 +46,6 @@ class Search:
     @property
     def capacity(self) -> int:
         return self.best.capacity or 0
-
-    def trial(self, capacity: int | None) -> Trial:
-        """A run of each trace, up to the first failure. The figures are the highest of any."""
-        trials = []
-        for trace in self._traces:
-            trials.append(self._run(trace, capacity))
-            if not trials[-1].ran:
-                return trials[-1]
-        return trials[0] if len(trials) == 1 else Trial(*map(max, zip(*trials, strict=True)))
-
-    def _run(self, trace: Events, capacity: int | None) -> Trial:
-        run = Run(Setup(trace, self.policy, capacity))
-        run.heap.pause_on_failure = True
-        heap = finish_for_figures(run).heap
-        self._advance(1)
-        ran, peak = not heap.failure_count, heap.peaks()[2]
-        if ran and not self._step:
-            capacity = peak  # every answer of the system would have been the same
-        calls = heap.system_allocations + heap.system_frees
-        return Trial(capacity, ran, peak, heap.least_refused, calls, heap.retries, run.events)
 
     def _first_success(self) -> Trial:
         if not self._step:
@@ -110,21 +68,37 @@ class Search:
         capacity = trial.capacity or 0
         return capacity + self._step if self._step else max(trial.least_refused, capacity + 1)
 
-    def bisect(self, tolerance: float = 0.0) -> "Search":
-        """Find a boundary between failure and success, to within that share of it."""
+    def estimate(self, tolerance: float) -> "Search":
+        """Find a boundary between failure and success, to within that share of it.
+
+        A run that fails ends early and so costs little. Each probe is therefore likely to fail.
+        """
         while self.capacity - self._low > tolerance * self.capacity:
+            low, least = self._low, int(tolerance * self._low)
+            reach = max(self.bound // 64, (low - self.bound) // 2)
+            probe = low + max(min((self.capacity - low) // 5, reach), least)
+            probe = min(probe, self.capacity - least - 1)
+            self._try(max(probe - probe % (self._step or 1), low))
+        return self
+
+    def bisect(self) -> "Search":
+        """Find a boundary between failure and success."""
+        while self.capacity > self._low:
             low, probe = self._low, self._round(self.best.peak_reserved)
             if not low <= probe < self.capacity:
                 # The answer is usually much nearer to the bound than to the peak reserved.
                 reach = max(self.bound // 8, 2 * (low - self.bound))
                 probe = low + min((self.capacity - low) // 2, reach)
                 probe -= probe % (self._step or 1)
-            trial = self.trial(probe)
-            if trial.ran:
-                self.best = trial
-            else:
-                self._low = self._next_after(trial)
+            self._try(probe)
         return self
+
+    def _try(self, capacity: int) -> None:
+        trial = self.trial(capacity)
+        if trial.ran:
+            self.best = trial
+        else:
+            self._low = self._next_after(trial)
 
     def scan(self) -> "Search":
         """Look for success below the boundary, from the lower bound upwards."""
@@ -195,10 +169,8 @@ def min_capacity(trace: TraceLike, policy: PolicyLike | None = None) -> Capacity
 def least_capacity(question: Question) -> Capacity:
     evidence = question.repeatable("min_capacity").evidence
     with progress("searching capacities", None) as advance:
-        policy = question.what_if(resized=True)
-        found = (
-            Search(demands(question), policy, bound_of(question), advance).bisect().scan().answer()
-        )
+        trials = Trials(demands(question), question.what_if(resized=True), advance)
+        found = Search(trials, bound_of(question)).bisect().scan().answer()
     if evidence.recording and evidence.is_empty:
         found.proven, found.guarantee = False, NOTHING_RECORDED
     elif not evidence.has_history:

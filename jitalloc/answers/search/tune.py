@@ -6,15 +6,17 @@ from typing import Any
 
 from jitalloc.answers.malloc.tune import tune_malloc
 from jitalloc.answers.search import advice
-from jitalloc.answers.search.capacity import Search, Trial, bound_of, demands
+from jitalloc.answers.search.capacity import Search, bound_of, demands
 from jitalloc.answers.search.caveats import about_failures, about_final_state, about_reproduction
 from jitalloc.answers.search.choice import OBJECTIVES, Candidate, choose, neighbours, ranked
+from jitalloc.answers.search.trials import Trial, Trials
 from jitalloc.answers.search.tuning import Tuning
 from jitalloc.errors import ArgumentError, OutOfMemory, unknown_name
 from jitalloc.formats import TraceLike
 from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
+from jitalloc.replay.bound import largest_request
 from jitalloc.replay.evidence import NOTHING_RECORDED
 from jitalloc.replay.question import FAILURE_NEEDS_OLD_LAYOUT, Question, ask
 from jitalloc.replay.reproduction import is_exact, reproduce
@@ -151,51 +153,76 @@ class _Explorer:
         self._evidence, self._base, self._device = question.evidence, base, device
         self._objective, self._held = objective, held
         self._demands, self._bound = demands(question), bound_of(question)
-        self._searches: dict[Policy, Search] = {}
+        self._largest = max(map(largest_request, self._demands))
+        self._policies: dict[Policy, Policy] = {}
+        """Each one tried, in order, and the policy that is run in its place."""
+        self._searches: dict[Policy, Search | None] = {}
         self._on_device: dict[Policy, Trial] = {}
 
     def explore(self, grid: list[Policy] | None, workers: int | None) -> list[Candidate]:
         """The candidates that run in some capacity, in the order in which they were tried."""
-        base, tried = self._base, set[Policy]()
+        base, policies, searches = self._base, self._policies, self._searches
         with progress("tuning", None) as advance, threads(workers) as pool:
             base.compile()
             untried = [base, *(neighbours(base, self._held) if grid is None else grid)]
-            while untried := [policy for policy in dict.fromkeys(untried) if policy not in tried]:
-                tried.update(untried)
-                done = pool.map(self._search, untried)
-                self._searches |= {s.policy: s for s in counted(done, advance) if s}
-                if not self._searches:
+            while untried := [policy for policy in untried if policy not in policies]:
+                policies |= {policy: self._simplest(policy) for policy in untried}
+                new = [each for each in dict.fromkeys(policies.values()) if each not in searches]
+                searches |= zip(new, counted(pool.map(self._search, new), advance), strict=True)
+                if not any(searches.values()):
                     raise OutOfMemory(f"{base} fails on this trace whatever the capacity")
                 untried = list(neighbours(self._best(), self._held)) if grid is None else []
-            # Both ends of the comparison get the full search of `min_capacity`.
-            scanned: set[Policy] = set()
-            while ends := {base, self._best()} & self._searches.keys() - scanned:
-                scanned |= ends
-                list(counted(pool.map(lambda p: self._searches[p].bisect().scan(), ends), advance))
+            # The recommendation, like the baseline, gets the full search of `min_capacity`.
+            settled = {policies[base]}
+            while (best := policies[self._best()]) not in settled:
+                settled.add(best)
+                searches[best] = self._settled(searches[best])
+                advance(1)
         return self._candidates()
+
+    def _simplest(self, policy: Policy) -> Policy:
+        """The policy without the settings that change no decision on these traces."""
+        largest = self._largest + (policy.settings["align"] or 0)
+        return policy.replace(**dict.fromkeys(policy.model.idle_settings(largest)))
 
     def loses_failure(self) -> bool:
         """Whether, from a fresh start, the recorded settings run where they really failed."""
-        evidence, search = self._evidence, self._searches.get(self._base)
+        evidence, search = self._evidence, self._searches[self._policies[self._base]]
         had = evidence.capacity if evidence.failures and evidence.is_of(self._base) else None
         return bool(had and search and had >= search.bound and search.trial(had).ran)
 
     def _search(self, policy: Policy) -> Search | None:
+        trials = Trials(self._demands, policy)
         try:
-            found = Search(self._demands, policy, self._bound)
+            found = Search(trials, self._bound)
         except OutOfMemory:
             return None
         if self._device is not None and self._device >= self._bound:
-            self._on_device[policy] = found.trial(self._device)
-        return found.bisect(_TOLERANCE if found.unconstrained.events > _LONG_TRACE else 0)
+            self._on_device[policy] = trials(self._device)
+        if policy == self._policies[self._base]:
+            found.bisect().scan()
+        elif found.unconstrained.events > _LONG_TRACE:
+            found.estimate(_TOLERANCE)
+        else:
+            found.bisect()
+        trials.forget()
+        return found
+
+    def _settled(self, earlier: Search | None) -> Search:
+        assert earlier is not None
+        found = Search(earlier.trial, self._bound).bisect().scan()
+        earlier.trial.forget()
+        return min(found, earlier, key=lambda search: search.capacity)
 
     def _best(self) -> Policy:
         return choose(self._candidates(), self._base, self._objective).policy
 
     def _candidates(self) -> list[Candidate]:
         candidates = []
-        for policy, search in self._searches.items():
-            trial, need = self._on_device.get(policy), search.capacity
+        for policy, simplest in self._policies.items():
+            if (search := self._searches[simplest]) is None:
+                continue
+            trial, need = self._on_device.get(simplest), search.capacity
             fits = None if self._device is None else bool(trial and trial.ran)
             run = trial if trial and fits else search.best
             need = min(need, run.capacity or need)

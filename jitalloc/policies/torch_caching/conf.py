@@ -256,6 +256,16 @@ class TorchCaching(Model):
             choices |= {"garbage_collection_threshold": [None, 0.6, 0.8]}
         return choices
 
+    def idle_settings(self, largest: int) -> Iterable[str]:
+        values = self.values
+        limit = values["max_split_size_mb"]
+        # Rounding at most doubles a request, and a plain segment is the largest block there is.
+        most = (largest + values["padding"]) * (2 if values["roundup_power2_divisions"] else 1)
+        most = max(most + 2 * MiB, values["large_segment_size_mb"] * MiB)
+        if limit is None or (limit * MiB > most and not values["expandable_segments"]):
+            return "max_split_size_mb", "max_non_split_rounding_mb"
+        return ()
+
     def line(self, given: Mapping[str, Any]) -> str:
         release, kept = _release_of(self.values), dict(given)
         for name in _OUTSIDE_CONF:

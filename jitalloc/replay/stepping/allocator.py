@@ -11,6 +11,7 @@ from numba.extending import typeof_impl
 
 from jitalloc.engine import step
 from jitalloc.engine.check import check
+from jitalloc.engine.contents import Contents, contents_of, fill
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_NAMES, OP_RELEASE
 from jitalloc.errors import ArgumentError, StateError
@@ -28,7 +29,7 @@ from jitalloc.replay.stepping import stepper
 from jitalloc.replay.stepping.editor import Editor
 from jitalloc.replay.stepping.memory_block import MemoryBlock, memory_block_at
 from jitalloc.replay.stepping.numba_type import allocator_type
-from jitalloc.replay.stepping.tables import Contents, contents_of, fill, tables_of
+from jitalloc.replay.stepping.tables import tables_of
 from jitalloc.support.arguments import whole_number
 from jitalloc.support.forks import wait_before_fork
 from jitalloc.traces.origin import Origin, Recording
@@ -198,7 +199,9 @@ class Allocator:
         vars(self).update(state)
         saved: _Saved = vars(self).pop("_saved")
         Allocator.__init__(self, self.policy, self.capacity, record=saved.recording)
-        fill(self._heap, saved.contents)
+        heap, own_tickets = self._heap, self._heap.tickets
+        fill(heap, saved.contents)
+        heap.tickets = (heap.tickets + own_tickets) & step.TICKET_MASK  # later handles are its own
         self._stepper.restore(saved.log, saved.event_rows)
         self._editor.edits = saved.edits
 

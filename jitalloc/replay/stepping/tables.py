@@ -1,23 +1,14 @@
-"""Copies of a heap's tables: for users to read, and for another heap to go on from."""
-
-import copy
-from typing import Any, NamedTuple
+"""Copies of a heap's tables for users to read."""
 
 import numpy as np
 
-from jitalloc.compiled.fingerprint import engine_digest
-from jitalloc.engine import step
 from jitalloc.engine.heap import HUGE, INVALID, NONE, USED, Heap
-from jitalloc.errors import StateError
 
 _BLOCK_COLUMNS = ("state", "size", "request", "address", "segment", "left", "right")
 _INDEX_COLUMNS = ("previous", "next")
 _SEGMENT_COLUMNS = tuple(
     f"segment_{name}" for name in ("first", "number", "pool", "index", "address", "base", "size")
 )
-
-_NOT_COPIED = ("settings", "replay", "system", "failures")
-"""Addresses in this process, and a list that only a replay reads."""
 
 
 def tables_of(heap: Heap) -> dict[str, np.ndarray]:
@@ -33,29 +24,3 @@ def tables_of(heap: Heap) -> dict[str, np.ndarray]:
     for column in tables.values():
         column.flags.writeable = False
     return tables
-
-
-class Contents(NamedTuple):
-    """All that a stepping heap holds, without its addresses."""
-
-    engine: str
-    """The digest of the code that gives the fields their meaning."""
-    fields: dict[str, Any]
-    settings: np.ndarray
-
-
-def contents_of(heap: Heap) -> Contents:
-    """A copy. Two fields that share an array share its copy."""
-    fields = {name: getattr(heap, name) for name in Heap.fields if name not in _NOT_COPIED}
-    return Contents(engine_digest(), copy.deepcopy(fields), heap.settings_record.copy())
-
-
-def fill(heap: Heap, contents: Contents) -> None:
-    """Give a new heap of the same policy a copy of the contents."""
-    if (contents.engine, contents.settings.dtype) != (engine_digest(), heap.settings_record.dtype):
-        raise StateError("the allocator was pickled by another version of jitalloc")
-    own_tickets = heap.tickets
-    for name, value in copy.deepcopy(contents.fields).items():  # a pickle may lend its buffers
-        setattr(heap, name, value)
-    heap.settings_record[:] = contents.settings
-    heap.tickets = (heap.tickets + own_tickets) & step.TICKET_MASK  # later handles are its own
