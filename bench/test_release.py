@@ -1,4 +1,4 @@
-"""Replays, searches and first answers beside the first release, which must give the same figures."""
+"""Replays, searches and first answers beside the first release, whose figures must be equal."""
 
 import os
 import subprocess
