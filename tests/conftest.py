@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -26,3 +27,10 @@ def shared():
     if not (folder / "traces").is_dir():
         absent("third-party recordings are absent: set JITALLOC_DATA to their folder")
     return folder
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A line for each reason to skip, where pytest would give one for each test."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")

@@ -24,7 +24,7 @@ OTHER_LIBRARIES = {
     *("_C", "_cuda_isHistoryEnabled", "_profiler_enabled"),  # PyTorch
     *("_record_memory_history", "_snapshot"),  # PyTorch
     "_exit",  # os
-    "_cache",  # Numba
+    *("_cache", "_data_layout", "_final_module", "_linking_libraries"),  # Numba
 }
 PYTORCH_HOOKS = "jitalloc.recording.dry.hooks"
 """The one module that may use any private attribute of PyTorch."""

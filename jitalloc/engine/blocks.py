@@ -5,7 +5,6 @@ The left row survives every split and merge, so a segment keeps its first row fo
 """
 
 from jitalloc.compiled.jit import inlined, kernel, rarely
-from jitalloc.engine.alignment import skip_to_aligned
 from jitalloc.engine.heap import CACHED, FREE, HOLE, HUGE, INVALID, NONE, USED, Heap, pause
 from jitalloc.engine.index import index, unindex
 from jitalloc.errors import ArgumentError, StateError
@@ -17,6 +16,12 @@ def round_up(size: int, unit: int) -> int:
     if rarely(unit & (unit - 1) != 0):
         return (size + unit - 1) // unit * unit
     return (size + unit - 1) & -unit
+
+
+@inlined
+def skip_to_aligned(address: int, alignment: int) -> int:
+    """The distance up to the next multiple of a power of two; 0 if the address is one."""
+    return -address & (alignment - 1)
 
 
 @inlined

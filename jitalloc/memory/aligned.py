@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitalloc.engine.alignment import skip_to_aligned
+from jitalloc.engine.blocks import skip_to_aligned
 from jitalloc.errors import StateError
 from jitalloc.memory.device import BYTE, Memory, address_of, as_bytes, view
 from jitalloc.memory.system import NOT_LIVE, as_system

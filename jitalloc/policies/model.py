@@ -12,9 +12,8 @@ from jitalloc.engine.blocks import put_back
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.replay import loop_for
 from jitalloc.engine.segments import release_idle
-from jitalloc.policies.pairs import parse_pairs
 from jitalloc.policies.platform import Platform, Share
-from jitalloc.policies.settings import Setting
+from jitalloc.policies.settings import Setting, parse_pairs
 
 Settings = Any
 """In a kernel: the record that `Model.prepare` describes, with a field for each key."""

@@ -10,9 +10,8 @@ from jitalloc.compiled.jit import compile_for_user
 from jitalloc.engine.heap import Heap
 from jitalloc.errors import unknown_name
 from jitalloc.policies.model import Model, as_record
-from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.platform import Platform
-from jitalloc.policies.settings import ALIGNMENT
+from jitalloc.policies.settings import ALIGNMENT, format_pairs
 
 _ANYWHERE = Platform()
 

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,12 @@ import numpy as np
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.support.arguments import as_number, whole_number
 from jitalloc.units import MAX_SIZE, MiB, parse_size
+
+_VARIABLE = re.compile(
+    r"""\s*(?:(?:export|set|setx)\s+|\$env:)?["']?PYTORCH_(?:[A-Z]{3,4}_)?ALLOC_CONF\s*=""", re.I
+)
+"""The start of a line that sets the variable, in a POSIX shell, cmd or PowerShell."""
+_PAIR = re.compile(r"[\s,]*(\w+)\s*[:=]\s*(\[[^\]]*\]|[^,\s\[\]]+(?: +[a-zA-Z]+(?=\s*(?:,|$)))?)")
 
 
 @dataclass(frozen=True)
@@ -87,3 +94,19 @@ def like(name: str, default: Any) -> Setting:
     if isinstance(default, numbers.Real):
         return real(float(default))
     raise ArgumentError(f"the default of {name} must be a size, a float or a bool, not {default!r}")
+
+
+def parse_pairs(text: str) -> dict[str, str]:
+    """Read `key:value,key:value`, as PyTorch does. `=` may stand for `:`, and a space for `,`."""
+    if variable := _VARIABLE.match(text):
+        text = text[variable.end() :]
+    pairs, at, text = {}, 0, text.strip().removesuffix(";").strip("\"'")
+    while match := _PAIR.match(text, at):
+        pairs[match[1]], at = match[2], match.end()
+    if rest := text[at:].strip(", \t\r\n"):
+        raise ArgumentError(f"cannot read {rest!r} as settings: write key:value,key:value")
+    return pairs
+
+
+def format_pairs(values: Mapping[str, Any]) -> str:
+    return ",".join(f"{name}:{value}" for name, value in values.items())

@@ -9,8 +9,8 @@ from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.platform import Platform
 from jitalloc.policies.policy import Policy, with_defaults
 from jitalloc.policies.registry import BUILT_IN, DEFAULT, MODELS
+from jitalloc.replay.altered import Muted
 from jitalloc.replay.bound import Peak, held_peak, live_peak
-from jitalloc.replay.muting import Muted
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.reproduction import reproduce
 from jitalloc.replay.run import length_of

@@ -9,7 +9,7 @@ from jitalloc.engine.heap import NO_LIMIT, NONE, Heap
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.policies.glibc.survey import survey
 from jitalloc.policies.model import Model
-from jitalloc.replay.cutting import Cut
+from jitalloc.replay.altered import Cut
 from jitalloc.replay.run import Run, Setup, Slice
 from jitalloc.traces.origin import UNKNOWN
 

@@ -32,3 +32,17 @@ def test_only_the_first_process_compiles_and_it_says_so(tmp_path):
     assert first.stdout == second.stdout == "4096\n"
     assert first.stderr.count("compiling") == 1
     assert second.stderr == ""
+
+
+def test_policies_compiled_side_by_side_are_all_in_the_cache(tmp_path):
+    code = """
+import jitalloc as ja
+from jitalloc.policies.compiling import compile_side_by_side
+policies = [ja.policy("binary-buddy"), ja.policy("tlsf")]
+print([policy.model.loop().awaits_cache(1) for policy in policies])
+compile_side_by_side(policies, 2)
+print([policy.model.loop().awaits_cache(1) for policy in policies])
+"""
+    done = python("-c", code, NUMBA_CACHE_DIR=tmp_path)
+    assert done.stdout == "[True, True]\n[False, False]\n"
+    assert done.stderr.count("compiling") == 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jitalloc.engine.ops import OP_RELEASE
-from jitalloc.replay.muting import Muted
+from jitalloc.replay.altered import Muted
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.run import Run, Setup
 from jitalloc.traces.stacks import source_line

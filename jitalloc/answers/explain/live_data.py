@@ -11,8 +11,8 @@ from jitalloc.answers.explain.explanation import LEAK, Verdict
 from jitalloc.answers.search.capacity import Search
 from jitalloc.answers.search.trials import Trials
 from jitalloc.errors import OutOfMemory
+from jitalloc.replay.altered import Muted
 from jitalloc.replay.bound import live_peak
-from jitalloc.replay.muting import Muted
 from jitalloc.replay.question import Question
 from jitalloc.replay.run import length_of
 from jitalloc.traces.categories import infer_categories

@@ -13,9 +13,9 @@ from jitalloc.answers.search.trials import Trial, Trials
 from jitalloc.answers.search.tuning import Tuning
 from jitalloc.errors import ArgumentError, OutOfMemory, unknown_name
 from jitalloc.formats import TraceLike
-from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import PolicyLike
+from jitalloc.policies.settings import format_pairs
 from jitalloc.replay.bound import largest_request
 from jitalloc.replay.evidence import NOTHING_RECORDED
 from jitalloc.replay.question import FAILURE_NEEDS_OLD_LAYOUT, Question, ask
@@ -47,8 +47,8 @@ def tune(
     `objective` is the least `"capacity"`, the least `"reserved"`, or the fewest `"retries"` in the
     device's `capacity`, which a recorded failure gives by default. It changes one setting at a
     time while that helps; `settings` gives values to try instead, in every combination. `fixed`
-    names settings to leave as they are, or maps them to the values to hold. It costs about a
-    hundred replays. Raises `OutOfMemory` if every setting fails in any capacity.
+    names settings to leave as they are, or maps them to the values to hold. It costs up to a
+    few hundred replays. Raises `OutOfMemory` if every setting fails in any capacity.
 
     For `glibc` it ranks by memory held, over several perturbed replays: see docs/malloc.md.
     """

@@ -8,7 +8,7 @@ from typing import Any
 import jitalloc as ja
 from jitalloc.answers.sweep.columns import is_measure
 from jitalloc.cli import inputs, options
-from jitalloc.policies.pairs import parse_pairs
+from jitalloc.policies.settings import parse_pairs
 from jitalloc.support.text import Answer, Reply, Section, Table
 from jitalloc.units import format_size
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from jitalloc.errors import ArgumentError
 from jitalloc.policies.glibc.layout import MAX_CACHED, MAX_FAST, MAX_MMAP_THRESHOLD, OVERLAP
-from jitalloc.policies.pairs import parse_pairs
-from jitalloc.policies.settings import Setting, whole
+from jitalloc.policies.settings import Setting, parse_pairs, whole
 from jitalloc.units import MAX_SIZE, KiB, parse_size
 
 PREFIX = "glibc.malloc."

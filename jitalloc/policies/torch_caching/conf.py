@@ -9,9 +9,8 @@ from typing import Any
 from jitalloc.errors import ArgumentError
 from jitalloc.kit import NO_LIMIT, Heap
 from jitalloc.policies.model import Layout, Model, Paging, Statistics
-from jitalloc.policies.pairs import format_pairs
 from jitalloc.policies.platform import Platform
-from jitalloc.policies.settings import Setting, flag, mebibytes, real, size
+from jitalloc.policies.settings import Setting, flag, format_pairs, mebibytes, real, size
 from jitalloc.policies.torch_caching import pools, rules, stats
 from jitalloc.policies.torch_caching.rounding import DIVISION_SLOTS, LEAST_DIVISIONS
 from jitalloc.support.arguments import whole_number

@@ -5,9 +5,9 @@ import random
 import pytest
 
 import jitalloc as ja
+from jitalloc.engine import contents
 from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.registry import MODELS
-from jitalloc.replay.stepping import tables
 from tests.manual import example_policy
 from tests.processes import python
 
@@ -85,7 +85,7 @@ def test_a_pickle_goes_on_in_another_process(tmp_path):
 
 def test_a_pickle_from_another_version_is_refused(monkeypatch):
     saved = pickle.dumps(ja.Allocator())
-    monkeypatch.setattr(tables, "engine_digest", lambda: "later")
+    monkeypatch.setattr(contents, "engine_digest", lambda: "later")
     with pytest.raises(ja.StateError, match="another version"):
         pickle.loads(saved)
 

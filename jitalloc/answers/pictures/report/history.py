@@ -10,7 +10,7 @@ from jitalloc.engine.heap import FREE, HOLE, INVALID, NONE, Heap
 from jitalloc.engine.ops import OP_ALLOC, OP_RELEASE
 from jitalloc.engine.replay import NOWHERE
 from jitalloc.policies.model import Model
-from jitalloc.replay.cutting import Cut
+from jitalloc.replay.altered import Cut
 from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.run import Run, Setup
 
