@@ -99,12 +99,8 @@ class LiveData:
             return f"Without any of those blocks live data peaks at {less}, which bounds the gain."
         policy = question.what_if(resized=True)
         try:
-            needs = (
-                Search(Trials([evidence.demand], policy), evidence.lower_bound)
-                .bisect()
-                .scan()
-                .capacity
-            )
+            search = Search(Trials([evidence.demand], policy), evidence.lower_bound)
+            needs = search.finish().capacity
             without = Search(Trials([rest], policy), live_peak(rest).size).bisect().capacity
         except OutOfMemory:
             return ""

@@ -1,10 +1,10 @@
 """The smallest capacity in which a trace runs.
 
 Success is not monotonic: with more room an allocator may keep a segment that it would otherwise
-have given back, and fail later because of it. So bisection finds only a boundary, and the search
-then works upwards from the lower bound. If the rules do not read the capacity, a failed run also
-fails in every capacity short of the least that would have changed one of the system's answers,
-so these steps skip nothing, and reaching the boundary proves it the least.
+have given back, and fail later because of it. If the rules do not read the capacity, a failed
+run also fails in every capacity short of the least that would have changed one of the system's
+answers. Steps of that length from the lower bound skip nothing, so the first success is the least.
+If they are too many, bisection finds a boundary, and the capacities below it are sampled.
 """
 
 from jitalloc.answers.search.caveats import about_failures, about_final_state
@@ -68,6 +68,28 @@ class Search:
         capacity = trial.capacity or 0
         return capacity + self._step if self._step else max(trial.least_refused, capacity + 1)
 
+    @property
+    def _scan_runs(self) -> int:
+        least, most = _SCAN_RUNS
+        return min(max(_SCAN_EVENTS // max(self.unconstrained.events, 1), least), most)
+
+    def finish(self) -> "Search":
+        """The whole search."""
+        self._proven = not self._step and self._climb()
+        return self if self._proven else self.bisect()._scan()
+
+    def _climb(self) -> bool:
+        """Whether steps that skip nothing reach a success. A failure ends early, so is cheap."""
+        probe = self.bound
+        for _ in range(self._scan_runs):
+            if probe >= self.capacity:
+                break
+            if (trial := self.trial(probe)).ran:
+                self.best = trial
+            else:
+                probe = self._next_after(trial)
+        return probe >= self.capacity
+
     def estimate(self, tolerance: float) -> "Search":
         """Find a boundary between failure and success, to within that share of it.
 
@@ -100,10 +122,9 @@ class Search:
         else:
             self._low = self._next_after(trial)
 
-    def scan(self) -> "Search":
+    def _scan(self) -> "Search":
         """Look for success below the boundary, from the lower bound upwards."""
-        least, most = _SCAN_RUNS
-        runs = min(max(_SCAN_EVENTS // max(self.unconstrained.events, 1), least), most)
+        runs = self._scan_runs
         samples = min(runs // (1 if self._step else 2), _SAMPLED_RUNS)
         if self._step:
             runs = samples
@@ -170,7 +191,7 @@ def least_capacity(question: Question) -> Capacity:
     evidence = question.repeatable("min_capacity").evidence
     with progress("searching capacities", None) as advance:
         trials = Trials(demands(question), question.what_if(resized=True), advance)
-        found = Search(trials, bound_of(question)).bisect().scan().answer()
+        found = Search(trials, bound_of(question)).finish().answer()
     if evidence.recording and evidence.is_empty:
         found.proven, found.guarantee = False, NOTHING_RECORDED
     elif not evidence.has_history:

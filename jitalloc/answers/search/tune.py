@@ -200,7 +200,7 @@ class _Explorer:
         if self._device is not None and self._device >= self._bound:
             self._on_device[policy] = trials(self._device)
         if policy == self._policies[self._base]:
-            found.bisect().scan()
+            found.finish()
         elif found.unconstrained.events > _LONG_TRACE:
             found.estimate(_TOLERANCE)
         else:
@@ -210,7 +210,7 @@ class _Explorer:
 
     def _settled(self, earlier: Search | None) -> Search:
         assert earlier is not None
-        found = Search(earlier.trial, self._bound).bisect().scan()
+        found = Search(earlier.trial, self._bound).finish()
         earlier.trial.forget()
         return min(found, earlier, key=lambda search: search.capacity)
 
