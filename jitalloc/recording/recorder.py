@@ -2,8 +2,6 @@
 
 import importlib
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from jitalloc.errors import MissingExtra, StateError
@@ -32,13 +30,3 @@ def import_torch(caller: str) -> Any:
         return importlib.import_module("torch")
     except ImportError as error:
         raise MissingExtra(f"{caller} needs PyTorch: run pip install torch") from error
-
-
-@contextmanager
-def dry_running() -> Iterator[None]:
-    if not DRY_RUN.acquire(blocking=False):
-        raise StateError("a dry run is already in progress")
-    try:
-        yield
-    finally:
-        DRY_RUN.release()

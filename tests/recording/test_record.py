@@ -29,7 +29,7 @@ def test_without_stacks_only_operators_name_an_allocation(torch):
     assert [frame.name for frame in recorder.trace.origin.stacks[1]] == ["aten::empty"]
 
 
-def test_a_block_freed_between_two_recordings_does_not_haunt_the_second(torch):
+def test_a_block_freed_between_two_recordings_is_not_in_the_second(torch):
     with record_torch("cpu"):
         kept = torch.empty(10**6)
     del kept

@@ -41,14 +41,15 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
         self.reads_inputs = not (self.family.endswith("_like") or self.family.startswith("new_"))
-        self.floats_shape_nothing = torch.Tag.pointwise in tags or "foreach" in self.name
+        self.ignores_float_values = torch.Tag.pointwise in tags or "foreach" in self.name
+        """Whether the layout of its results is the same for any value of a float argument."""
 
 
 describe = functools.cache(Operator)
 
 
 class Call:
-    """An operator with its arguments. Keep none, since it keeps their memory alive."""
+    """An operator with its arguments. Do not store one, since it keeps their memory alive."""
 
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator, self.args, self.kwargs = operator, args, kwargs
@@ -93,7 +94,7 @@ class MetaRunner:
         operator = call.operator
         if operator.changes_layout or operator.has_dynamic_shape:
             return _run(call)
-        floats = not operator.floats_shape_nothing
+        floats = not operator.ignores_float_values
         arguments = _key((*call.args, *call.kwargs.items()), floats)
         key = operator, arguments, torch.get_default_dtype()
         if key not in self._results:

@@ -1,4 +1,4 @@
-"""Sees every call of PyTorch's Python interface, and lets the meta device pass for the GPU.
+"""Sees every call of PyTorch's Python interface, and presents the meta device as the GPU.
 
 A CUDA device in a call becomes the meta device, and a tensor there says that it is on `cuda:0`.
 Libraries therefore take their CUDA paths, such as an optimizer's foreach kernels.
@@ -56,7 +56,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             Tensor.cuda: self._cuda,
             Tensor.to: self._to,
             Tensor.type: self._type,
-            Tensor.__getitem__: self._index,
+            **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._isfinite),
             **dict.fromkeys(_RECURRENT, self._recurrent),
             **dict.fromkeys(_TAKE_SIZES, self._sized),
@@ -91,7 +91,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         if function in _FROM_DATA and not (args and isinstance(args[-1], Tensor)):
             return self._from_data(function, args, kwargs, device)
-        return self._towards(destination, function, *args, **{**kwargs, "device": META})
+        return self._call_on(destination, function, *args, **{**kwargs, "device": META})
 
     def _destination(self, device: Any) -> str:
         """`"cuda"` or `"meta"` for those devices, and empty for any other."""
@@ -102,7 +102,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             raise refusal(f"a dry run has one GPU, so there is no {device}")
         return device.type if device.type in ("cuda", "meta") else ""
 
-    def _towards(self, destination: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call_on(self, destination: str, function: Any, *args: Any, **kwargs: Any) -> Any:
         self._operators.destination = destination
         try:
             return function(*args, **kwargs)
@@ -149,7 +149,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             function(tensor, data)
         else:
             gradient = tensor.grad
-            hooks.swap_contents(tensor, data.detach().requires_grad_(tensor.requires_grad))
+            hooks.set_contents(tensor, data)
             if gradient is not None:
                 self._set_data(function, (gradient, gradient.to(data)), {})
                 tensor.grad = gradient
@@ -157,19 +157,22 @@ class Functions(torch.overrides.TorchFunctionMode):
             label([tensor], "parameter", self._log)
 
     def _index(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        indices = args[1] if isinstance(args[1], tuple) else args[1:]
-        if args[0].is_meta and any(map(_is_list_of_numbers, indices)):
-            indices = tuple(
-                self._call(Tensor.new_tensor, (args[0], index), {"dtype": type(index[0])})
-                if _is_list_of_numbers(index)
-                else index
-                for index in indices
-            )
-            args = (args[0], indices)
+        source, key, *assigned = args
+        indices = key if isinstance(key, tuple) else (key,)
+        if source.is_meta and any(map(_is_list_of_numbers, indices)):
+            key = tuple(self._as_index(source, index) for index in indices)
         slices = [index for index in indices if isinstance(index, slice)]
-        if any(isinstance(end, Tensor) for each in slices for end in (each.start, each.stop)):
-            return self._sized(function, args, kwargs)
-        return function(*args)
+        ends = [end for each in slices for end in (each.start, each.stop)]
+        if not assigned and any(isinstance(end, Tensor) for end in ends):
+            return self._sized(function, (source, key), kwargs)
+        return function(source, key, *assigned)
+
+    def _as_index(self, source: Any, index: Any) -> Any:
+        """A list of numbers as a tensor on the device of `source`, with its values known."""
+        if not _is_list_of_numbers(index):
+            return index
+        dtype = bool if all(isinstance(number, bool) for number in index) else int
+        return self._call(Tensor.new_tensor, (source, index), {"dtype": dtype})
 
     def _sized(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._operators.sizing = function.__name__.replace("__getitem__", "slicing")
@@ -181,7 +184,7 @@ class Functions(torch.overrides.TorchFunctionMode):
     def _isfinite(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
         if block := block_of(result, self._log):
-            block.values, block.guess = None, True
+            block.values, block.default_guess = None, True
         return result
 
     def _recurrent(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -27,7 +27,7 @@ def _find(name: str) -> Any:
         raise _unsupported(name.replace(":", ".")) from None
 
 
-def _place(name: str) -> tuple[Any, str]:
+def _attribute(name: str) -> tuple[Any, str]:
     """The owner and the name of an attribute that a dry run replaces."""
     _find(name)
     owner, _, attribute = name.rpartition(".")
@@ -37,19 +37,18 @@ def _place(name: str) -> tuple[Any, str]:
 # Optimizers import Dynamo on first use, and it would remember the stand-ins for CUDA.
 _find("torch._dynamo")
 
-RUN_BACKWARD = _place("torch:autograd._engine_run_backward")
-GROUP_BY_DEVICE = _place("torch:_C._group_tensors_by_device_and_dtype")
-TRUNCATED_NORMAL = _place("torch:nn.init._no_grad_trunc_normal_")
-CONVERT_MODULE = _place("torch:nn.Module._apply")
+RUN_BACKWARD = _attribute("torch:autograd._engine_run_backward")
+GROUP_BY_DEVICE = _attribute("torch:_C._group_tensors_by_device_and_dtype")
+TRUNCATED_NORMAL = _attribute("torch:nn.init._no_grad_trunc_normal_")
+CONVERT_MODULE = _attribute("torch:nn.Module._apply")
 MEMORY_HISTORY = [
-    _place(f"torch:cuda.memory.{name}") for name in ("_record_memory_history", "_dump_snapshot")
+    _attribute(f"torch:cuda.memory.{name}") for name in ("_record_memory_history", "_dump_snapshot")
 ]
-START_CUDA = _place("torch:cuda._lazy_init")
+START_CUDA = _attribute("torch:cuda._lazy_init")
 
 HigherOrderOperator = _find("torch:_ops.HigherOrderOperator")
 parse_to = _find("torch:_C._nn._parse_to")
 can_share_data = _find("torch:_has_compatible_shallow_copy_type")
-swap_contents = _find("torch:_C._swap_tensor_impl")
 is_view = _find("torch:Tensor._is_view")
 without_function_modes = _find("torch:_C.DisableTorchFunction")
 with_function_modes = _find("torch:_C._EnableTorchFunction")
@@ -60,6 +59,7 @@ map_only = _find("torch.utils._pytree:tree_map_only")
 _KEY = _find("torch:_C.DispatchKey")
 _has_kernel = _find("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _destroy = _find("torch:library.Library._destroy")
+_swap = _find("torch:_C._swap_tensor_impl")
 _devices = _find("torch.utils._device")
 
 with_autocast_key = functools.partial(_find("torch:_C._IncludeDispatchKeyGuard"), _KEY.AutocastCUDA)
@@ -93,6 +93,14 @@ def is_composite(function: Any) -> bool:
 def run_composite(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the C++ kernel of a composite operator, and not a decomposition written in Python."""
     return function._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def set_contents(tensor: Any, data: Any) -> None:
+    """`tensor.data = data` between the host and the meta device. It drops `tensor.grad`."""
+    _swap(tensor, data.detach().requires_grad_(tensor.requires_grad))
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (gradient_hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, gradient_hooks)  # which attaches them to the new contents
 
 
 def default_device() -> Any:

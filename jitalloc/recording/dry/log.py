@@ -26,7 +26,7 @@ NO_BLOCK = 0
 
 PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 """How the names of jitalloc's own files start."""
-_PLUMBING = re.compile(r"torch[/\\](overrides|_ops|_tensor|utils[/\\]_device)\.py$")
+_INTERCEPTING = re.compile(r"torch[/\\](overrides|_ops|_tensor|utils[/\\]_device)\.py$")
 """Files of PyTorch that are in a stack only because a dry run intercepts calls."""
 _MOST_REPEATS = 10_000
 
@@ -49,7 +49,7 @@ def callers() -> Iterator[FrameType]:
 
 def _stack() -> Stack:
     frames = (Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in callers())
-    return tuple(frame for frame in frames if not _PLUMBING.search(frame.filename))
+    return tuple(frame for frame in frames if not _INTERCEPTING.search(frame.filename))
 
 
 def refusal(problem: str) -> StateError:

@@ -12,12 +12,12 @@ from jitalloc.recording.dry.cuda.scratch import Scratch
 from jitalloc.recording.dry.host import is_hollow, run_on_host
 from jitalloc.recording.dry.log import Log, callers, refusal
 from jitalloc.recording.dry.storages import META, Block, block_of, on_gpu, place, tensors_in
-from jitalloc.recording.dry.values import QUESTIONS, Values
+from jitalloc.recording.dry.values import PREDICATES, Values
 
-_READS = {"_local_scalar_dense", *QUESTIONS}
+_READS = {"_local_scalar_dense", *PREDICATES}
 _IN_PLACE_ON_CUDA = {"add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter"}
 """In backward, PyTorch runs these in place for real tensors and out of place for meta tensors."""
-_UNSEEN = (
+_UNSEEN_NOTE = (
     "The GPU used tensors that were made on another thread or on the meta device. "
     "Each is counted only from its first use."
 )
@@ -48,8 +48,8 @@ class Operators(hooks.DispatchMode):
             raise refusal(f"the operator {function.name()} cannot run in a dry run")
         with hooks.without_function_modes():
             call = Call(describe(function), args, kwargs or {})
-            self.settle()
-            if call.operator.is_composite and call.operator.family not in QUESTIONS:
+            self.keep_operand()
+            if call.operator.is_composite and call.operator.family not in PREDICATES:
                 return self._run_composite(call)
             if call.kwargs.get("device") == META or any(each.is_meta for each in call.inputs):
                 return self._run_on_meta(call)
@@ -57,10 +57,10 @@ class Operators(hooks.DispatchMode):
                 return self._values.to_host(call)
             return run_on_host(call, self._runner)
 
-    def settle(self) -> None:
-        """An operand that has lived until now was not overwritten by its operator's result."""
+    def keep_operand(self) -> None:
+        """If the last operator's operand is still alive, its result keeps a block of its own."""
         if self._operand is not None and (operand := self._operand()):
-            operand.heir = None
+            operand.successor = None
         self._operand = None
 
     def _run_composite(self, call: Call) -> Any:
@@ -84,7 +84,7 @@ class Operators(hooks.DispatchMode):
         if operator.is_view or not self._is_for_gpu(call, blocks):
             return call.run()
         if operator.reads_inputs and not all(blocks) and self._place(call.inputs):
-            log.note(_UNSEEN)
+            log.note(_UNSEEN_NOTE)
         return self._run_on_gpu(call)
 
     def _run_on_gpu(self, call: Call) -> Any:
@@ -140,9 +140,13 @@ class Operators(hooks.DispatchMode):
                     self._log.use(block.id, block in written)
 
     def _offer_operand(self, call: Call, result: Any) -> None:
+        """Let the result take over the first operand's block, if CUDA would work in place."""
         source = call.args[0]
-        operand, heir = block_of(source, self._log), block_of(result, self._log)
-        if not (operand and heir and operand.size == heir.size > 0) or torch.is_grad_enabled():
+        operand, successor = block_of(source, self._log), block_of(result, self._log)
+        if (
+            not (operand and successor and operand.size == successor.size > 0)
+            or torch.is_grad_enabled()
+        ):
             return
         if (source.shape, source.dtype) != (result.shape, result.dtype):
             return
@@ -150,7 +154,7 @@ class Operators(hooks.DispatchMode):
             return  # Python code called it, and meant it to be out of place
         if call.operator.family == "add" and (hooks.is_view(source) or len(call.inputs) != 2):
             return
-        operand.heir, self._operand = heir, weakref.ref(operand)
+        operand.successor, self._operand = successor, weakref.ref(operand)
 
 
 def _leaves_gpu(call: Call) -> bool:

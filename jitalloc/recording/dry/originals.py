@@ -1,4 +1,4 @@
-"""Gives a model that is older than the dry run its weights back, which moving it had replaced."""
+"""Restores a model that was built before the dry run and moved to the GPU inside it."""
 
 import weakref
 from typing import Any
@@ -25,15 +25,17 @@ class Originals:
     def _convert(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         with hooks.without_function_modes():
             for parameter in filter(_is_original, module.parameters(recurse=False)):
-                self._parameters.setdefault(parameter, parameter.detach())
+                gradient = None if parameter.grad is None else parameter.grad.detach()
+                self._parameters.setdefault(parameter, (parameter.detach(), gradient))
             for name, buffer in module.named_buffers(recurse=False):
                 if _is_original(buffer):
                     self._buffers.setdefault(module, {}).setdefault(name, buffer)
         return original(module, *args, **kwargs)
 
     def _restore(self) -> None:
-        for parameter, data in list(self._parameters.items()):
-            hooks.swap_contents(parameter, data.requires_grad_(parameter.requires_grad))
+        for parameter, (data, gradient) in list(self._parameters.items()):
+            hooks.set_contents(parameter, data)
+            parameter.grad = gradient
         for module, buffers in list(self._buffers.items()):
             for name, buffer in buffers.items():
                 setattr(module, name, buffer)

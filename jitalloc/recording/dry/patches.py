@@ -21,8 +21,8 @@ class Patches(ExitStack):
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Replace a function by `wrapper`, which gets the original as its first argument.
 
-        A module that imports the function meanwhile keeps the replacement, so that calls the
-        original once the run is over.
+        A module that imports the function during the run keeps the replacement afterwards, so the
+        replacement then calls the original.
         """
         original, wrappers, key = getattr(owner, name), self._wrappers, len(self._wrappers)
         wrappers[key] = wrapper
@@ -35,6 +35,6 @@ class Patches(ExitStack):
 
         self.set(owner, name, replacement)
 
-    def answer(self, owner: Any, name: str, value: Any) -> None:
+    def always_return(self, owner: Any, name: str, value: Any) -> None:
         """Replace a function by one that returns `value`."""
         self.wrap(owner, name, lambda *args, **kwargs: value)

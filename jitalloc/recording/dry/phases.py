@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 
 from jitalloc.recording.dry import hooks
 from jitalloc.recording.dry.functions import Functions
-from jitalloc.recording.dry.log import Log, refusal
+from jitalloc.recording.dry.log import Log, callers, refusal
 from jitalloc.recording.dry.operators import Operators
 from jitalloc.recording.dry.patches import Patches
 from jitalloc.recording.dry.storages import label, on_gpu
@@ -29,7 +29,6 @@ class Phases:
         self._on_step = on_step
         self._thread = threading.get_ident()
         self._in_module = False
-        self._optimizer_depth = 0
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """The step that was in progress when each optimizer last returned."""
 
@@ -74,7 +73,7 @@ class Phases:
                 return original(*args, **kwargs)
         finally:
             operators.backward_depth -= 1
-            operators.settle()
+            operators.keep_operand()
             if not operators.backward_depth:
                 log.label_survivors("backward", "gradient")
 
@@ -82,13 +81,13 @@ class Phases:
         for group in optimizer.param_groups:
             label(group["params"], "parameter", self._log)
             label([parameter.grad for parameter in group["params"]], "gradient", self._log)
-        self._optimizer_depth += 1
+        if not _is_nested_step():  # these exist only if an earlier `step` raised
+            self._log.label_survivors("optimizer", "activation")
         self._log.phase = "optimizer"
 
     def _end_step(self, optimizer: Any, *_: Any) -> None:
-        self._optimizer_depth -= 1
-        if self._optimizer_depth:
-            return  # one optimizer's `step` has called another's
+        if _is_nested_step():
+            return
         log = self._log
         log.phase = "backward" if self._operators.backward_depth else "forward"
         log.label_survivors("optimizer", "optimizer")
@@ -100,3 +99,12 @@ class Phases:
         if ends_step:
             log.step += 1
             self._on_step()
+
+
+def _is_nested_step() -> bool:
+    """In an optimizer's hook, whether its `step` was called by another optimizer's `step`.
+
+    The hooks cannot count the depth, since PyTorch skips the second one if `step` raises.
+    """
+    step, *outer = (frame.f_code for frame in callers())
+    return any(code is step for code in outer)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from jitalloc.errors import ArgumentError
+from jitalloc.errors import ArgumentError, StateError
 from jitalloc.policies.registry import policy
 from jitalloc.recording.dry.log import Log
-from jitalloc.recording.recorder import Recorder, dry_running, import_torch
+from jitalloc.recording.recorder import DRY_RUN, Recorder, import_torch
 from jitalloc.traces.origin import Origin, Recording
 from jitalloc.units import KiB, Size, format_size, parse_size
 
@@ -40,18 +40,20 @@ def dry_run(workspace: Size | None = None) -> AbstractContextManager[DryRun]:
     Raises `StateError` for a shape that depends on data, for an operator that cannot run, and
     inside another dry run. PyTorch is as it was once the block has ended, even by an exception.
     """
-    return recorded("dry run", workspace, lambda log: None)
+    return named_dry_run("dry run", workspace, lambda log: None)
 
 
 @contextmanager
-def recorded(name: str, workspace: Size | None, on_step: Callable[[Log], None]) -> Iterator[DryRun]:
+def named_dry_run(
+    name: str, workspace: Size | None, on_step: Callable[[Log], None]
+) -> Iterator[DryRun]:
     """`dry_run`, with a name for the trace and a function to call after each optimizer step."""
     size = _default_workspace() if workspace is None else parse_size(workspace, "workspace")
     import_torch("dry_run")
-    from jitalloc.recording.dry.session import imitate_gpu
+    from jitalloc.recording.dry.imitation import imitate_gpu
 
     run, log = DryRun(), Log()
-    with dry_running():
+    with _only_dry_run():
         try:
             with imitate_gpu(log, size, lambda: on_step(log)):
                 yield run
@@ -64,6 +66,16 @@ def recorded(name: str, workspace: Size | None, on_step: Callable[[Log], None]) 
                 name, "dry-run", "cuda:0", recording=recording, notes=notes, framework="pytorch"
             )
             run._trace = log.trace(origin)
+
+
+@contextmanager
+def _only_dry_run() -> Iterator[None]:
+    if not DRY_RUN.acquire(blocking=False):
+        raise StateError("a dry run is already in progress")
+    try:
+        yield
+    finally:
+        DRY_RUN.release()
 
 
 def _default_workspace() -> int:

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 
 from jitalloc.errors import ArgumentError, FileError, JitallocError
 from jitalloc.recording.dry.log import PACKAGE, Log
-from jitalloc.recording.dry.run import DryRun, recorded
+from jitalloc.recording.dry.run import DryRun, named_dry_run
 from jitalloc.support.arguments import whole_number
 from jitalloc.traces.origin import Frame
 from jitalloc.traces.stacks import source_line
 from jitalloc.units import Size
 
 
-class _Enough(BaseException):
-    """Ends the script. It is no `Exception`, so that the script's own handlers let it pass."""
+class _StopScript(BaseException):
+    """Ends the script. It is not an `Exception`, so that the script's own handlers let it pass."""
 
 
 def run_script(path: str, arguments: Sequence[str], steps: int, workspace: Size | None) -> DryRun:
@@ -30,13 +30,13 @@ def run_script(path: str, arguments: Sequence[str], steps: int, workspace: Size 
         if log.step >= steps:
             log.note(f"The script was stopped after optimizer step {steps}.")
             log.closed = True
-            raise _Enough
+            raise _StopScript
 
     name = f"dry run of {os.path.basename(path)}"
-    with recorded(name, workspace, stop_when_done) as run, _as_main(path, arguments):
+    with named_dry_run(name, workspace, stop_when_done) as run, _as_main(path, arguments):
         try:
             runpy.run_path(path, run_name="__main__")
-        except _Enough:
+        except _StopScript:
             pass
         except SystemExit as error:
             if error.code:

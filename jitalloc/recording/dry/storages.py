@@ -25,10 +25,10 @@ class Block:
         self.values: Any = None
         """A host storage with the contents, if they have been computed."""
         self.guessed = False
-        """Whether they were computed from a guess."""
-        self.guess: Any = None
+        """Whether `values` was computed from a guess."""
+        self.default_guess: Any = None
         """The value to guess for unknown contents, where the usual guess would mislead."""
-        self.heir: Block | None = None
+        self.successor: Block | None = None
         """A block that takes this one's place in the log, if this one dies now."""
         self.id = log.allocate(size)
 
@@ -38,11 +38,11 @@ class Block:
         self.log.free(*old)
 
     def __del__(self) -> None:
-        if self.heir is None:
+        if self.successor is None:
             self.log.free(self.id, self.size)
         else:
-            self.log.merge(self.heir.id, self.size, into=self.id)
-            self.heir.id = self.id
+            self.log.merge(self.successor.id, self.size, into=self.id)
+            self.successor.id = self.id
 
 
 def on_gpu(tensor: Any) -> bool:

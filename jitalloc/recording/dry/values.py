@@ -1,8 +1,8 @@
 """The contents of tensors: known for small integer tensors, and otherwise guessed when read.
 
 Masks, positions and counters decide which path a model takes, so they are computed on the host.
-Guesses go through the same computation, so that they agree with what is known: "out of tokens, or
-the last token ends the text" is true at the length limit, whatever the token.
+Guesses go through the same computation, so that they agree with what is known. For example,
+`(token == end) | (length == limit)` is true at the limit, whatever `token` was guessed to be.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from jitalloc.recording.dry.host import LARGE, is_hollow, make_hollow
 from jitalloc.recording.dry.log import Log
 from jitalloc.recording.dry.storages import HOST, META, block_of, tensors_in
 
-QUESTIONS = {"equal", "allclose", "_nested_tensor_from_mask_left_aligned"}
+PREDICATES = {"equal", "allclose", "_nested_tensor_from_mask_left_aligned"}
 """The operators that answer true or false about the contents of tensors."""
 
 _MOST_KNOWN = 1 << 20
@@ -43,13 +43,15 @@ class Values:
             return torch.empty(0, dtype=tensor.dtype, device=HOST).set_(block.values, *layout)
         if self._is_known(tensor):
             return tensor
-        guess = tensor.dtype != torch.bool if block is None or block.guess is None else block.guess
+        guess = tensor.dtype != torch.bool
+        if block is not None and block.default_guess is not None:
+            guess = block.default_guess
         return torch.full((), guess, dtype=tensor.dtype, device=HOST).expand(tensor.shape)
 
     def to_host(self, call: Call) -> Any:
         """Run a call that takes a tensor's contents to the host, and count any guess."""
         family, source = call.operator.family, call.inputs[-1]
-        if family in QUESTIONS and not self.are_known(*call.inputs):
+        if family in PREDICATES and not self.are_known(*call.inputs):
             self._log.guess(False)
             return False
         if not self.are_known(source) and source.numel():
@@ -85,9 +87,10 @@ class Values:
             for block in blocks:
                 block.values = None
         if call.operator.family == "_amp_foreach_non_finite_check_and_unscale_":
-            blocks[-1].guess = False  # GradScaler finds no overflow, and so takes the step
+            blocks[-1].default_guess = False  # GradScaler finds no overflow, and takes the step
         elif call.operator.family == "_is_all_true" and not self.are_known(*made):
-            blocks[0].values, blocks[0].guess = None, True  # a distribution's arguments are valid
+            # The arguments of a distribution are taken to be valid.
+            blocks[0].values, blocks[0].default_guess = None, True
 
     def _compute(self, call: Call, made: list[Any]) -> bool:
         operator, changed = call.operator, made + call.written
@@ -117,8 +120,8 @@ class Values:
         """Give the tensor's block room for contents, filled with the guess if it had none."""
         if block := block_of(tensor, self._log):
             if block.values is None:
-                whole = tensor.as_strided((block.size // tensor.element_size(),), (1,), 0)
-                block.values = self._contents(whole).clone().untyped_storage()
+                flat = tensor.as_strided((block.size // tensor.element_size(),), (1,), 0)
+                block.values = self._contents(flat).clone().untyped_storage()
             block.guessed = guessed
 
 

@@ -101,7 +101,7 @@ def small_model(torch):
 WEIGHTS = (200 + 100) * 4
 
 
-def test_categories_and_steps_are_known_outright(torch):
+def test_categories_and_steps_are_known(torch):
     trace = traced(lambda: train(torch, small_model(torch).cuda(), steps=3))
     assert bytes_of(trace, "parameter") == WEIGHTS
     assert bytes_of(trace, "optimizer") == 2 * WEIGHTS
@@ -120,6 +120,35 @@ def test_two_optimizers_share_a_step(torch):
             torch.ones(99, device="cuda")
             for optimizer in optimizers:
                 optimizer.step()
+
+    trace = traced(job)
+    assert trace["step"][trace.size == 396].tolist() == [0, 1, 2]
+
+
+def test_steps_are_still_counted_after_one_that_raised(torch):
+    def job():
+        model = small_model(torch).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        train(torch, model, 3, optimizer)
+
+    trace = traced(job)
+    assert trace["step"][trace.size == 32 * 10 * 4].tolist() == [0, 1, 2]
+    assert bytes_of(trace, "optimizer") == 2 * WEIGHTS
+
+
+def test_an_optimizer_that_steps_another_makes_one_step(torch):
+    class Outer(torch.optim.Optimizer):
+        def step(self):
+            self.inner.step()
+            torch.ones(99, device="cuda")
+
+    def job():
+        model = small_model(torch).cuda()
+        outer = Outer(model.parameters(), {})
+        outer.inner = torch.optim.SGD(model.parameters())
+        train(torch, model, 3, outer)
 
     trace = traced(job)
     assert trace["step"][trace.size == 396].tolist() == [0, 1, 2]
@@ -167,6 +196,18 @@ def test_a_model_from_before_the_run_gets_its_weights_back(torch):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert changes(traces[0]) == changes(traces[1])
     model(torch.ones(2, 10)).sum().backward()
+
+
+def test_a_model_from_before_the_run_keeps_its_hooks_and_gets_its_gradients_back(torch):
+    model, calls = torch.nn.Linear(3, 1, bias=False), []
+    model(torch.full([3], 5.0)).backward()
+    model.weight.register_hook(lambda _: calls.append("computed"))
+    model.weight.register_post_accumulate_grad_hook(lambda _: calls.append("added"))
+    with dry_run():
+        model.cuda()(torch.ones(3, device="cuda")).backward()
+    assert calls == ["computed", "added"]
+    model(torch.ones(3)).backward()
+    assert (calls, model.weight.grad.tolist()) == (["computed", "added"] * 2, [[6, 6, 6]])
 
 
 def test_what_an_earlier_run_left_on_the_gpu_is_counted_again(torch):

@@ -34,6 +34,19 @@ def test_small_integer_tensors_have_their_real_values(torch):
     assert (on_gpu, run.guesses) == (compute("cpu"), {})
 
 
+@pytest.mark.parametrize("index", [[1, 3], [True, 3], [False, True, True, False]])
+def test_a_list_as_an_index_reads_and_writes_real_values(torch, index):
+    def compute(device):
+        numbers = torch.arange(4, device=device)
+        read = numbers[index]
+        numbers[index] = 7
+        return read.tolist(), numbers.tolist()
+
+    with dry_run() as run:
+        on_gpu = compute("cuda")
+    assert (on_gpu, run.guesses) == (compute("cpu"), {})
+
+
 def test_a_known_tensor_that_takes_unknown_values_is_no_longer_known(torch):
     with dry_run() as run:
         counts = torch.zeros(4, dtype=torch.long, device="cuda")

@@ -8,11 +8,10 @@ import torch
 from torch.nn.functional import pad
 
 from jitalloc.recording.dry import hooks
-from jitalloc.recording.dry.cuda.scratch import round_up
+from jitalloc.recording.dry.cuda.scratch import HALVES, round_up
 from jitalloc.recording.dry.log import refusal
 from jitalloc.recording.dry.patches import Patches
 
-_HALVES = (torch.float16, torch.bfloat16)
 _FLASH = hooks.operator("_scaled_dot_product_flash_attention")
 _EFFICIENT = hooks.operator("_scaled_dot_product_efficient_attention")
 _MATH = hooks.operator("_scaled_dot_product_attention_math")
@@ -20,7 +19,7 @@ _ALIGNMENT = 8
 """In elements: of a head for flash attention, and of a mask's rows for the efficient kernel."""
 
 
-def _as_usual(name: str, *args: Any, **kwargs: Any) -> Any:
+def _run_original(name: str, *args: Any, **kwargs: Any) -> Any:
     return hooks.run_composite(hooks.operator(name), *args, **kwargs)
 
 
@@ -60,12 +59,12 @@ def _attention(
 def _suits_flash(query: Any, key: Any, value: Any, is_causal: bool) -> bool:
     if is_causal and query.shape[2] != key.shape[2]:
         return False
-    return query.dtype in _HALVES and query.shape[3] == value.shape[3] <= 256
+    return query.dtype in HALVES and query.shape[3] == value.shape[3] <= 256
 
 
 def _suits_efficient(query: Any, value: Any) -> bool:
     in_whole_vectors = not any(each.shape[3] * each.element_size() % 16 for each in (query, value))
-    return query.dtype in (*_HALVES, torch.float32) and in_whole_vectors
+    return query.dtype in (*HALVES, torch.float32) and in_whole_vectors
 
 
 def _flash(
@@ -90,13 +89,13 @@ def _dropout(source: Any, p: float, train: bool) -> Any:
     """One kernel, which keeps a boolean mask where other devices keep noise of the input's type."""
     if train and 0 < p < 1 and source.numel():
         return torch.native_dropout(source, p, train)[0]
-    return _as_usual("dropout", source, p, train)
+    return _run_original("dropout", source, p, train)
 
 
 def _linear(source: Any, weight: Any, bias: Any = None) -> Any:
-    """A bias that cannot be fused is added in place, but not for meta tensors."""
+    """If the bias cannot be fused, CUDA adds it in place. The meta device makes a new tensor."""
     if bias is None or source.dim() == 2 or source.is_contiguous():
-        return _as_usual("linear", source, weight, bias)
+        return _run_original("linear", source, weight, bias)
     return torch.matmul(source, weight.t()).add_(bias)
 
 
@@ -107,7 +106,7 @@ def _softmax(name: str) -> Callable[..., Any]:
     def kernel(source: Any, dim: int, dtype: Any = None) -> Any:
         if (source.dtype, dtype) == (torch.float16, torch.float32):
             return fused(source, dim, True)
-        return _as_usual(f"{name}.int", source, dim, dtype)
+        return _run_original(f"{name}.int", source, dim, dtype)
 
     return kernel
 
@@ -135,7 +134,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
 def _rms_norm(source: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
     if weight is not None and weight.dtype != source.dtype:
-        return _as_usual("rms_norm", source, shape, weight, eps)
+        return _run_original("rms_norm", source, shape, weight, eps)
     return _FusedRmsNorm.apply(source, weight, len(shape))
 
 

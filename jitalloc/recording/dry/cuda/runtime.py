@@ -22,7 +22,7 @@ _CARD = "A100-80GB"
 _PROPERTIES = SimpleNamespace(
     name=_CARD, total_memory=CARDS[_CARD], major=8, minor=0, multi_processor_count=108
 )
-_ANSWERS = {
+_RETURN_VALUES = {
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported"), True),
     **dict.fromkeys(("current_device", "current_device_index"), CUDA.index),
     **dict.fromkeys(("init", "synchronize", "set_device", "set_device_index", "ipc_collect"), None),
@@ -73,11 +73,11 @@ def install(patches: Patches, log: Log) -> None:
     patches.wrap(*hooks.GROUP_BY_DEVICE, _group_by_device)
     patches.wrap(*hooks.TRUNCATED_NORMAL, _truncated_normal)
     patches.wrap(torch.Tensor, "pin_memory", lambda _, tensor, *args, **kwargs: tensor)
-    patches.answer(torch.backends.cudnn, "is_acceptable", False)
+    patches.always_return(torch.backends.cudnn, "is_acceptable", False)
     for name in ("range_push", "range_pop", "mark"):
-        patches.answer(torch.cuda.nvtx, name, None)
+        patches.always_return(torch.cuda.nvtx, name, None)
     for place in hooks.MEMORY_HISTORY:
-        patches.answer(*place, None)
+        patches.always_return(*place, None)
     patches.wrap(torch, "compile", functools.partial(_compile, log))
     patches.wrap(torch, "save", functools.partial(_save, log))
     patches.wrap(torch, "load", _load)
@@ -85,15 +85,15 @@ def install(patches: Patches, log: Log) -> None:
 
 
 def _functions(log: Log) -> dict[str, Callable[..., Any]]:
-    def plain(function: Callable[[], Any]) -> Callable[..., Any]:
+    def ignoring_arguments(function: Callable[[], Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: function()
 
     def guessed(function: Callable[[], Any], what: str) -> Callable[..., Any]:
-        def answer() -> Any:
+        def counted() -> Any:
             log.guess(what)
             return function()
 
-        return plain(answer)
+        return ignoring_arguments(counted)
 
     def reset_peak() -> None:
         log.peak_bytes = log.live_bytes
@@ -103,16 +103,16 @@ def _functions(log: Log) -> dict[str, Callable[..., Any]]:
 
     total, card, live = _PROPERTIES.total_memory, f"an {_CARD}", "the requested bytes"
     return {
-        **{name: lambda *_, value=value, **__: value for name, value in _ANSWERS.items()},
-        "empty_cache": plain(log.release),
-        "current_stream": plain(_Idle),
-        "default_stream": plain(_Idle),
-        "stream": plain(_Idle),
-        "get_rng_state": plain(state),
-        "get_rng_state_all": plain(lambda: [state()]),
-        "set_per_process_memory_fraction": plain(lambda: log.note(_FRACTION)),
-        "reset_peak_memory_stats": plain(reset_peak),
-        "reset_max_memory_allocated": plain(reset_peak),
+        **{name: lambda *_, value=value, **__: value for name, value in _RETURN_VALUES.items()},
+        "empty_cache": ignoring_arguments(log.release),
+        "current_stream": ignoring_arguments(_Idle),
+        "default_stream": ignoring_arguments(_Idle),
+        "stream": ignoring_arguments(_Idle),
+        "get_rng_state": ignoring_arguments(state),
+        "get_rng_state_all": ignoring_arguments(lambda: [state()]),
+        "set_per_process_memory_fraction": ignoring_arguments(lambda: log.note(_FRACTION)),
+        "reset_peak_memory_stats": ignoring_arguments(reset_peak),
+        "reset_max_memory_allocated": ignoring_arguments(reset_peak),
         "get_device_name": guessed(lambda: _CARD, card),
         "get_device_properties": guessed(lambda: _PROPERTIES, card),
         "get_device_capability": guessed(lambda: (_PROPERTIES.major, _PROPERTIES.minor), card),

@@ -10,6 +10,8 @@ from jitalloc.recording.dry.calls import CONTIGUOUS_KERNELS, Call, is_channels_l
 from jitalloc.recording.dry.log import Log
 from jitalloc.units import MiB
 
+HALVES = (torch.float16, torch.bfloat16)
+
 _LT_WORKSPACE = MiB
 _FLOAT = 4
 _MATRIX_PRODUCTS = {"mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm"}
@@ -80,7 +82,7 @@ def _cudnn_copies(call: Call, result: Any) -> list[int]:
 def _converted_input(call: Call, result: Any) -> list[int]:
     """A reduction converts its input to the result's type first, unless from half to float."""
     source = call.args[0]
-    from_half = source.dtype in (torch.float16, torch.bfloat16) and result.dtype == torch.float32
+    from_half = source.dtype in HALVES and result.dtype == torch.float32
     same = source.dtype == result.dtype
     return [] if same or from_half else [source.numel() * result.element_size()]
 
