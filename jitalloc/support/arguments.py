@@ -33,7 +33,7 @@ def whole_number(value: Any, name: str, least: int = 0, most: int = MAX_COUNT) -
 
 
 def _bound(number: int) -> str:
-    """A large power of two, or one less than it, as a power."""
+    """A limit as text. Large ones are written as `2**62` or `2**63 - 1`."""
     for short, suffix in ((0, ""), (1, " - 1")):
         power = abs(number + short)
         if power > 1 << 30 and power.bit_count() == 1:
@@ -43,6 +43,7 @@ def _bound(number: int) -> str:
 
 def listed(values: Any) -> list[Any]:
     """The values as a list. Text, or a value that is not iterable, is a list of one."""
-    if isinstance(values, Iterable) and not isinstance(values, str):
+    is_scalar = isinstance(values, str) or getattr(values, "ndim", None) == 0
+    if isinstance(values, Iterable) and not is_scalar:
         return list(values)
     return [values]

@@ -1,7 +1,7 @@
 """Keeps a forked child from inheriting a lock that another thread holds."""
 
-# These two have fork hooks of their own. If the import that a fork waits for brought them in,
-# only the second half of each hook would run.
+# These two register fork hooks when imported. If another thread imported them while a fork waited
+# for it, their hooks for after the fork would run without their hooks for before it.
 import concurrent.futures.thread  # noqa: F401
 import logging  # noqa: F401
 import os
@@ -15,14 +15,14 @@ _FORKING = threading.local()
 def wait_before_fork(lock: Any) -> None:
     """From now on a fork waits for this reentrant lock, and both processes then let go of it.
 
-    A thread that holds it may take the locks that were named earlier, but not later ones.
+    A thread that holds it may take the locks that were added earlier, but not later ones.
     """
     _LOCKS.append(lock)
 
 
 def _acquire() -> None:
     _FORKING.held = held = list[Any]()
-    while len(held) < len(_LOCKS):  # an import that this waits for may name more
+    while len(held) < len(_LOCKS):  # an import that this waits for may add more locks
         _release()
         for lock in _LOCKS[::-1]:
             lock.acquire()

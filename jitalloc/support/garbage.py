@@ -1,4 +1,4 @@
-"""Holds Python's garbage collector back from work that makes millions of lasting objects."""
+"""Turns off Python's cycle collector during work that makes millions of lasting objects."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def no_collections() -> Iterator[None]:
-    """The collector would walk the new containers again and again."""
+    """No automatic collection runs in the block. Each would visit the new objects again."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-_PATIENCE = 0.5
+_DELAY = 0.5
 """Seconds before a bar appears, so that quick work draws nothing."""
 
 
@@ -22,14 +22,14 @@ class _ThreadState(threading.local):
 _STATE = _ThreadState()
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
 class _Bar:
     def __init__(self, label: str, total: int | None) -> None:
         self._label, self._total, self._done = label, total, 0
-        self._due = time.monotonic() + _PATIENCE
+        self._due = time.monotonic() + _DELAY
         self._display: Any = None
 
     def advance(self, steps: int) -> None:
@@ -57,18 +57,21 @@ class _Bar:
 
 
 def check_cancelled(steps: int = 0) -> None:
-    """Raise `CancelledError` if this thread's work is no longer wanted."""
+    """Raise `CancelledError` if this thread's work is no longer wanted.
+
+    It takes `steps` so that it can stand in for the function that `progress` gives.
+    """
     if _STATE.cancelled is not None and _STATE.cancelled.is_set():
         raise CancelledError
 
 
 @contextlib.contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each number of steps done. Only the outermost work shows."""
+    """Gives a function to call with each number of steps done. Nested calls draw no bar."""
     if (
         _STATE.has_bar
         or threading.current_thread() is not threading.main_thread()
-        or not _is_watched()
+        or not _is_interactive()
     ):
         yield check_cancelled
         return
@@ -86,6 +89,7 @@ def stop_when(cancelled: threading.Event) -> None:
 
 
 def counted(items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Item]:
+    """The items, each counted as one step of progress."""
     for item in items:
         advance(1)
         yield item

@@ -1,4 +1,4 @@
-"""Draws answers for a terminal and for a notebook. Text from a trace stays text in both."""
+"""Draws answers for a terminal and for a notebook. Text is never read as markup."""
 
 import html
 import io
@@ -42,9 +42,13 @@ def as_text(sections: Sequence[Section]) -> str:
             else:
                 table = rich.table.Table(box=None, pad_edge=False, show_header=bool(section.header))
                 for at, name in enumerate(section.header or [""] * len(section.rows[0])):
-                    number = at in section.right
-                    side = "right" if number else "left"
-                    table.add_column(name, justify=side, no_wrap=number, overflow="fold")  # type: ignore[arg-type]
+                    is_number = at in section.right
+                    table.add_column(
+                        Text(printable(name)),
+                        justify="right" if is_number else "left",
+                        no_wrap=is_number,
+                        overflow="fold",
+                    )
                 for row in section.rows:
                     table.add_row(*(Text(printable(cell)) for cell in row))
                 console.print(table, width=None)
@@ -79,7 +83,7 @@ class Answer:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain values for JSON."""
+        """The answer as plain values for JSON."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -90,7 +94,7 @@ class Answer:
 
 
 class Reply(Answer):
-    """An answer that is only ever printed."""
+    """A command's answer, made from its JSON data and its sections."""
 
     def __init__(self, data: dict[str, Any], *sections: Section) -> None:
         self._data, self._sections = data, list(sections)

@@ -17,7 +17,7 @@ def cores() -> int:
 
 @contextlib.contextmanager
 def threads(workers: int | None) -> Iterator[ThreadPoolExecutor]:
-    """A pool whose replays stop at their next slice when the block is left."""
+    """A pool of threads. Once the block is left, each stops at its next `check_cancelled`."""
     count = cores() if workers is None else whole_number(workers, "workers", 1, 4096)
     cancelled = threading.Event()
     pool = ThreadPoolExecutor(count, "jitalloc", stop_when, (cancelled,))

@@ -35,7 +35,7 @@ def test_ctrl_c_stops_work_that_would_never_end(answer):
 
 @pytest.mark.parametrize("place", ["terminal", "notebook", "pipe"])
 def test_long_work_draws_a_bar_only_where_someone_is_watching(place, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_DELAY", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: place == "terminal")
     if place == "notebook":
         monkeypatch.setitem(sys.modules, "ipykernel", object())
