@@ -23,7 +23,7 @@ class AlignedAllocator:
 
     @property
     def thread_safe(self) -> bool:
-        """That of the underlying allocator, or False if it does not say."""
+        """The underlying allocator's `thread_safe`, or False if it has none."""
         return getattr(self.underlying, "thread_safe", False)
 
     @property

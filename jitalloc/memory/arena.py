@@ -15,17 +15,16 @@ import numpy as np
 
 from jitalloc.engine.check import check
 from jitalloc.engine.heap import SEGMENT_ALIGNMENT, Heap
-from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_NAMES, OP_RELEASE
 from jitalloc.errors import ArgumentError, StateError
 from jitalloc.memory import gate
 from jitalloc.memory.core import Core, Lease, T
 from jitalloc.memory.cpu import CPUAllocator
 from jitalloc.memory.device import DeviceArray, view
 from jitalloc.memory.guards import GUARD, check_guards
-from jitalloc.memory.recording import trace_of
 from jitalloc.memory.segments import Segments
 from jitalloc.memory.shapes import Shape, ShapeLike, as_dims, layout_of
-from jitalloc.memory.system import LOCK, SystemAllocator, as_system, largest_segment
+from jitalloc.memory.system import LOCK, ArenaBase, SystemAllocator, as_system, largest_segment
 from jitalloc.policies.allocator import Block, Stats, stats_of
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import DEFAULT, PolicyLike
@@ -33,14 +32,15 @@ from jitalloc.policies.registry import policy as as_policy
 from jitalloc.policies.settings import ALIGNMENT
 from jitalloc.replay.stepping.memory_block import MemoryBlock, memory_block_at
 from jitalloc.replay.stepping.tables import tables_of
-from jitalloc.traces.trace import Trace
+from jitalloc.traces.origin import Origin, Recording
+from jitalloc.traces.trace import Trace, assemble
 from jitalloc.units import MAX_SIZE, MiB, Size, format_size, parse_size
 
 _FREE_NOW_FROM = MiB
 """An array of this size is freed when it dies. A smaller one waits for the arena's next call."""
 
 
-class Arena:
+class Arena(ArenaBase):
     """Arrays and raw blocks, placed by `policy` in segments from `system` (the CPU by default).
 
     It never holds more than `capacity` bytes, which defaults to the system allocator's limit.
@@ -70,14 +70,14 @@ class Arena:
         if self.alignment > SEGMENT_ALIGNMENT:
             most = format_size(SEGMENT_ALIGNMENT)
             raise ArgumentError(f"an arena's alignment is at most {most}, not {self.alignment}")
-        self.policy = _fitted(policy, self.capacity, self.alignment, self.system)
+        self.policy = _with_arena_defaults(policy, self.capacity, self.alignment, self.system)
         """The policy with the settings that the arena added: the one to replay its trace with."""
         segments = Segments(self.system, self.alignment, self.device is not None)
         if guards and self.device is not None:
             raise ArgumentError(f"guards need host memory, but the arena is on cuda:{self.device}")
         lead = max(self.alignment, GUARD) if guards else 0
         self._core = core = Core(self.policy, self.capacity, segments, bool(record), lead)
-        # The quick paths find everything here, one attribute away.
+        # Copies for `empty`, `allocate` and `free`, where each attribute lookup costs time.
         self._pointer, self._run = core.gate.pointer, core.run
         self._place: Callable[..., Any] = gate.place.direct(2)
         self._dead, self._leases, self._windows = core.dead, core.leases, segments.windows
@@ -94,7 +94,7 @@ class Arena:
             shape = (shape,) if type(shape) is int else as_dims(shape)
         try:
             shape, dtype, size = layout_of(dtype, *shape)
-        except TypeError:
+        except TypeError:  # the arguments cannot be hashed for the cache
             shape, dtype, size = layout_of.__wrapped__(dtype, *shape)
         if not size:
             return self._array_of_no_bytes(shape, dtype)
@@ -102,7 +102,7 @@ class Arena:
         handle, outcomes = 0, None
         with LOCK:
             if self._dead:
-                self._core.collect()
+                self._core.free_dead()
             try:
                 # A plain call could be interrupted before its result was stored, and leak it.
                 [(handle, segment, offset)] = map(self._place, (self._pointer,), (size,))
@@ -131,7 +131,7 @@ class Arena:
         try:  # `with LOCK`, at half the cost
             LOCK.acquire()
             if self._dead:
-                self._core.collect()
+                self._core.free_dead()
             handle = self._run(self._pointer, OP_ALLOC, size)
             return handle if handle > 0 else self._core.finish_allocation(size, handle)
         finally:
@@ -148,11 +148,11 @@ class Arena:
         if is_finalizing():  # a daemon thread may have stopped with the lock
             return
         if type(handle) is not int or not 0 < handle < 2**63 or handle in self._leases:
-            handle = self._raw(handle)
+            handle = self._raw_handle(handle)
         try:
             LOCK.acquire()
             if self._dead:
-                self._core.collect()
+                self._core.free_dead()
             if outcome := self._run(self._pointer, OP_FREE, handle):
                 self._core.finish_free(handle, outcome)
         finally:
@@ -168,12 +168,12 @@ class Arena:
     def block(self, handle: int) -> Block:
         """A raw block's segment, offset and sizes. Raises `StateError` if it is not live."""
         with LOCK:
-            return self._core.while_busy(lambda: self._core.block(self._raw(handle)))
+            return self._core.while_busy(lambda: self._core.block(self._raw_handle(handle)))
 
     def release(self) -> int:
         """Give idle segments back, if the policy does, and return how many bytes that was."""
         with LOCK:
-            self._core.collect_all()
+            self._core.free_all_dead()
             return self._core.step(OP_RELEASE)
 
     def stats(self) -> Stats:
@@ -204,9 +204,11 @@ class Arena:
             raise StateError("the arena keeps no trace: make it with record=True")
         with LOCK:
             if not self.closed:
-                core.collect_all()
+                core.free_all_dead()
             log = core.gate.table().copy()
-        return trace_of(log, self.policy, self.capacity, self.device, core.segments.refusals)
+        events = log[log["op"] != gate.FORGOTTEN]
+        op, id = np.array(OP_NAMES)[events["op"]], np.unique(events["id"], return_inverse=True)[1]
+        return assemble({"op": op, "id": id, "size": events["size"]}, self._origin())
 
     def close(self) -> None:
         """End all raw blocks, and give each segment back as soon as no array lies in it."""
@@ -232,16 +234,27 @@ class Arena:
         if self.closed:
             return f"<Arena {self.policy}: closed>"
         with LOCK:
-            self._core.collect()
-            held = format_size(self._core.heap.allocated), format_size(self._core.heap.reserved)
-        return f"<Arena {self.policy}: {held[0]} allocated, {held[1]} reserved>"
+            self._core.free_dead()
+            heap = self._core.heap
+            allocated, reserved = format_size(heap.allocated), format_size(heap.reserved)
+        return f"<Arena {self.policy}: {allocated} allocated, {reserved} reserved>"
 
     def _read(self, reader: Callable[[Heap], T]) -> T:
         with LOCK:
-            self._core.collect_all()
+            self._core.free_all_dead()
             return self._core.while_busy(reader, self._core.heap)
 
-    def _raw(self, handle: Any) -> int:
+    def _origin(self) -> Origin:
+        refusals, settings = self._core.segments.refusals, dict(self.policy.changed)
+        note = f"The system allocator refused {refusals:,} segments, which a replay may be given."
+        return Origin(
+            source="arena",
+            device="cpu" if self.device is None else f"cuda:{self.device}",
+            recording=Recording(self.policy.name, settings, self.capacity, missing="addresses"),
+            notes=(note,) if refusals else (),
+        )
+
+    def _raw_handle(self, handle: Any) -> int:
         try:
             number = operator.index(handle)
         except TypeError:
@@ -262,10 +275,10 @@ class Arena:
 def free_dead_arrays(arena: Arena) -> None:
     """Free the blocks of the arrays that have died. Unlike `release`, it visits no other block."""
     with LOCK:
-        arena._core.collect()
+        arena._core.free_dead()
 
 
-def _fitted(
+def _with_arena_defaults(
     policy: Policy, capacity: int | None, alignment: int, system: SystemAllocator
 ) -> Policy:
     """The policy with defaults that suit an arena. Settings that the user gave are kept."""

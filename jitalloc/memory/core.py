@@ -29,8 +29,8 @@ array's block may be lost. These rules give that. `tests/memory/test_safety.py` 
    `discard` queues the block unless it has a lease by then. The quick path of `Arena.allocate` is
    exempt: an interrupt there can leave a raw block until the arena ends.
 6. An array's block has a `Lease` in `leases` until the block is freed. The array's death puts the
-   lease in `dead`, and `collect` frees the block. An interrupt can lose a lease from `dead` but not
-   from `leases`, where `collect_all` finds it. A second free of a handle changes nothing.
+   lease in `dead`, and `free_dead` frees the block. An interrupt can lose a lease from `dead` but
+   not from `leases`, where `free_all_dead` finds it. A second free of a handle changes nothing.
 7. A `finally` that releases the lock or opens the gate does so first, and with no Python function:
    no helper, property or `contextlib.suppress`. A bare `LOCK.acquire()` goes inside the `try`, and
    the release ignores `RuntimeError`, since the wait for the lock may have been interrupted.
@@ -76,30 +76,30 @@ class Lease(weakref.ref):
     handle: int
 
 
-class _Sweeps:
+class _FullCollections:
     """Decides which refusals are worth a full run of the cycle collector.
 
-    A run visits every object of the process. After `_FRUITLESS` runs in a row have freed nothing,
-    the next waits until runs have taken only `_SHARE` of the time, or until the arena has made as
-    many allocations as it has arrays.
+    A run visits every object of the process. After `_FAILURES` runs in a row have freed nothing,
+    the next waits until the last run is only `_SHARE` of the time since it began, or until the
+    arena has made as many allocations as it has arrays.
     """
 
-    _FRUITLESS, _SHARE = 3, 0.1
+    _FAILURES, _SHARE = 3, 0.1
 
     def __init__(self) -> None:
-        self._fruitless = self._tickets = 0
+        self._failures = self._allocations = 0
         self._not_before = 0.0
 
-    def due(self, tickets: int, arrays: int) -> bool:
-        """`tickets` is the heap's count of allocations."""
+    def due(self, allocations: int, arrays: int) -> bool:
         return (
-            self._fruitless < self._FRUITLESS
-            or tickets - self._tickets >= max(arrays, 1)
+            self._failures < self._FAILURES
+            or allocations - self._allocations >= max(arrays, 1)
             or time.monotonic() >= self._not_before
         )
 
-    def note(self, tickets: int, began: float, freed: bool) -> None:
-        self._fruitless, self._tickets = 0 if freed else self._fruitless + 1, tickets
+    def note(self, allocations: int, began: float, freed: bool) -> None:
+        self._failures = 0 if freed else self._failures + 1
+        self._allocations = allocations
         self._not_before = began + (time.monotonic() - began) / self._SHARE
 
 
@@ -122,7 +122,7 @@ class Core:
         # A callback cannot raise, so with guards an array's free waits for the arena's next call.
         self.free_now = self.dead.append if lead else _free_now(weakref.ref(self))
         self._refusals_change_nothing = policy.model.refuses_cleanly
-        self._sweeps = _Sweeps()
+        self._full_collections = _FullCollections()
 
     def require_open(self) -> None:
         if self.gate.state != gate.OPEN:
@@ -193,7 +193,7 @@ class Core:
         """After a refusal, free dead arrays and idle segments. Returns whether there were any."""
         heap, refusal = self.heap, self.gate.events - 1
         before = heap.allocated, heap.reserved
-        self.collect()
+        self.free_dead()
         idle = self.while_busy(self._idle_bytes)
         if idle and heap.reserved - idle + size <= heap.capacity:
             self.step(OP_RELEASE)
@@ -210,12 +210,12 @@ class Core:
             return False
         before = heap.allocated
         gc.collect(1)  # only the young objects, which is quick
-        self.collect()
-        if heap.allocated >= before and self._sweeps.due(heap.tickets, arrays):
+        self.free_dead()
+        if heap.allocated >= before and self._full_collections.due(heap.tickets, arrays):
             began = time.monotonic()
             gc.collect()
-            self.collect_all()
-            self._sweeps.note(heap.tickets, began, heap.allocated < before)
+            self.free_all_dead()
+            self._full_collections.note(heap.tickets, began, heap.allocated < before)
         return heap.allocated < before
 
     def _idle_bytes(self) -> int:
@@ -227,14 +227,14 @@ class Core:
         return int(heap.segment_held[touched[idle]].sum())
 
     def _forget_refusal(self, event: int) -> None:
-        """The user never sees a refusal that is tried again, so neither do stats and replays."""
+        """Take a refused request that will be tried again out of the stats and the log."""
         self.heap.failure_count -= 1
         log = self.gate.table()
         if len(log) and log["op"][event] == OP_ALLOC and log["id"][event] == event:
             log["op"][event] = gate.FORGOTTEN
 
     def _resume(self) -> None:
-        """Do what a paused heap waits for: give back stray segments and grow full tables."""
+        """Unpause the heap, after giving back stray segments and growing full tables."""
         self.heap.paused = True  # so that an interrupt here brings the next call back
         self.segments.give_back_strays(self.heap)
         self.gate.make_room()
@@ -249,7 +249,7 @@ class Core:
             self.leases[handle] = lease
             self.dead.append(lease)
 
-    def collect(self) -> None:
+    def free_dead(self) -> None:
         """Free the blocks of the arrays that have died, in the order of their deaths."""
         dead, pointer = self.dead, self.gate.pointer
         while dead:
@@ -262,12 +262,12 @@ class Core:
                 self.step(OP_FREE, lease.handle, outcome)
             self.leases.pop(lease.handle, None)
 
-    def collect_all(self) -> None:
-        """`collect`, and also the dead leases that an interrupt made it drop. O(arrays)."""
+    def free_all_dead(self) -> None:
+        """`free_dead`, and also the dead leases that an interrupt made it drop. O(arrays)."""
         self.require_open()
-        self.collect()
+        self.free_dead()
         self.dead.extend([each for each in [*self.leases.values()] if each.__callback__ is None])
-        self.collect()
+        self.free_dead()
 
     def require_raw(self, handle: int) -> None:
         if handle in self.leases or not (0 < handle < 2**63 and step.is_live(self.heap, handle)):
@@ -286,7 +286,7 @@ class Core:
     def close(self) -> None:
         self.require_open()
         try:
-            self.collect_all()
+            self.free_all_dead()
         finally:  # it may have found an overrun
             self.gate.state = gate.CLOSED
             self.leases.clear()
@@ -303,7 +303,7 @@ def _free_now(reference: "weakref.ref[Core]") -> Callable[[Lease], None]:
         core.dead.append(lease)
         try:
             if LOCK.acquire(blocking=False):
-                core.collect()
+                core.free_dead()
         finally:
             try:  # noqa: SIM105 (an interrupt must find no call before the release)
                 LOCK.release()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jitalloc.memory import scratch
+from jitalloc.memory import mappings, scratch
 from jitalloc.memory.device import BYTE
 from jitalloc.memory.system import CountingAllocator
 from jitalloc.policies.settings import flag
@@ -43,7 +43,7 @@ class CPUAllocator(CountingAllocator):
             raise self._refusal(size, f"the operating system refuses more ({error})") from None
         if size >= _HUGE_PAGES_FROM and sys.platform == "linux":
             with contextlib.suppress(OSError):  # a kernel without huge pages
-                pages.madvise(scratch.MADV_HUGEPAGE)
+                pages.madvise(mappings.MADV_HUGEPAGE)
         memory = np.frombuffer(pages, BYTE)
         if self.use_pinned_memory and (reason := _set_lock(memory, True)):
             self.refused_locks += 1
@@ -68,21 +68,23 @@ class MemmapAllocator(CountingAllocator):
 
     def __init__(self, folder: scratch.Folder = "", limit: Size | None = None) -> None:
         super().__init__(0, limit)
-        self.folder = Path(scratch.read_folder(folder, "folder")).absolute()
+        self._folder = Path(scratch.read_folder(folder, "folder")).absolute()
         try:
-            scratch.create(self.folder, "segment", 1)[0].close()
-            self._largest_segment = shutil.disk_usage(self.folder).free
+            scratch.create(self._folder, "segment", 1)[0].close()
+            self._largest_segment = shutil.disk_usage(self._folder).free
         except OSError as error:
-            raise scratch.failure(f"make files in {self.folder}", error) from error
+            raise scratch.failure(f"make files in {self._folder}", error) from error
 
     def _get(self, size: int) -> np.memmap:
         try:
-            with scratch.create(self.folder, "segment", size)[0] as file:
-                return scratch.map_file(file, size)
+            with scratch.create(self._folder, "segment", size)[0] as file:
+                return mappings.map_file(file, size)
         except OSError as error:
             if error.errno in self._SHORTAGES:
-                raise self._refusal(size, f"{self.folder} has no room ({error.strerror})") from None
-            action = f"make a file of {format_size(size)} in {self.folder}"
+                raise self._refusal(
+                    size, f"{self._folder} has no room ({error.strerror})"
+                ) from None
+            action = f"make a file of {format_size(size)} in {self._folder}"
             raise scratch.failure(action, error) from error
 
 

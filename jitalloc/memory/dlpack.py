@@ -1,6 +1,6 @@
 """DLPack capsules for what NumPy will not export: ml-dtypes' types, and memory on a GPU.
 
-NumPy exports a stand-in of plain integers and owns the capsule; only its labels are rewritten.
+NumPy makes the capsule from a stand-in array, and its device and type fields are then rewritten.
 """
 
 import ctypes
@@ -32,7 +32,7 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-class _Labels(ctypes.Structure):
+class _TensorFields(ctypes.Structure):
     """The start of a DLTensor."""
 
     _fields_ = (
@@ -62,11 +62,11 @@ def export(data: Any, **options: Any) -> Any:
     stand_in = data.view(dtype) if on_host else _stand_in(data, dtype)
     capsule = stand_in.__dlpack__(**options)
     name = _name_of(capsule)
-    labels = _Labels.from_address(_pointer_of(capsule, name) + _TENSOR_OFFSETS[name])
-    labels.device_type, labels.device_id = device_of(data)
-    labels.type_code = code or labels.type_code
+    fields = _TensorFields.from_address(_pointer_of(capsule, name) + _TENSOR_OFFSETS[name])
+    fields.device_type, fields.device_id = device_of(data)
+    fields.type_code = code or fields.type_code
     if not (on_host or data.nbytes):
-        labels.data = None
+        fields.data = None
     return capsule
 
 

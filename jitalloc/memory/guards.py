@@ -37,7 +37,7 @@ def padded(size: int, lead: int) -> int:
 
 @inlined
 def _pattern(address: int) -> int:
-    """Bytes from 0xA0 to 0xBF, which data seldom has, and which differ from place to place."""
+    """Eight bytes from 0xA0 to 0xBF, which data seldom has. They depend on the address."""
     return _FIXED_BITS | (address * _SPREAD & _VARYING_BITS)
 
 

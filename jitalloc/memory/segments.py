@@ -44,6 +44,7 @@ class Segments(System):
         self.refusal = ""
         """What the system allocator said, if it has refused since this was cleared."""
         self.refusals = 0
+        """The segments that the capacity allowed but the system allocator did not give."""
         self._system, self._alignment, self._on_gpu = system, alignment, on_gpu
 
     def get(self, segment: int, size: int) -> tuple[int, int] | None:
@@ -105,5 +106,6 @@ def _window(memory: Any, size: int, on_gpu: bool) -> tuple[Any, int]:
         )
     if isinstance(data, DeviceArray):
         return data, data.address
-    # Were it an ndarray, NumPy would make it the base of views, which would outlive their block.
+    # Not an ndarray: NumPy would make that the base of an array's views, so the views would not
+    # keep the array and its block alive.
     return (ctypes.c_ubyte * size).from_buffer(data.data), address_of(data)

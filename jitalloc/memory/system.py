@@ -1,4 +1,4 @@
-"""What an arena asks of the source of its segments, and the bookkeeping that ours share."""
+"""What an arena asks of a system allocator, and the base class of the built-in ones."""
 
 import threading
 from typing import Any, Protocol, runtime_checkable
@@ -95,6 +95,10 @@ class CountingAllocator:
         """Do the part of freeing that cannot wait until the memory's last view dies."""
 
 
+class ArenaBase:
+    """The base class of `Arena`, by which `as_system` recognises one without importing it."""
+
+
 class ArenaAllocator(CountingAllocator):
     """An arena in the role of a system allocator."""
 
@@ -117,4 +121,4 @@ def as_system(system: object) -> SystemAllocator:
         raise ArgumentError("an Allocator has no real memory; to align it, give its policy align=N")
     if isinstance(system, type) or not isinstance(system, SystemAllocator):
         raise ArgumentError(f"expected a system allocator such as CPUAllocator(), not {system!r}")
-    return ArenaAllocator(system) if hasattr(system, "empty") else system
+    return ArenaAllocator(system) if isinstance(system, ArenaBase) else system

@@ -1,4 +1,4 @@
-"""Turns what a user gives into three checked columns: lower, upper and size."""
+"""Three checked columns, lower, upper and size, from sequences or from a trace."""
 
 import contextlib
 import numbers

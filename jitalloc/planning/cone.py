@@ -50,7 +50,10 @@ def cut_cone(
 
 @entry
 def _above(first: np.ndarray, stop: np.ndarray, tip: int, rows: np.ndarray) -> int:
-    """List and count the rows from `tip` up that must move if it does, stopping one past full."""
+    """Put in `rows` the buffers from `tip` up that must move if it does, and return their count.
+
+    If they do not fit, it returns `len(rows) + 1`.
+    """
     begin, end, count = first[tip], stop[tip], 0
     for row in range(tip, len(first)):
         if first[row] < end and stop[row] > begin:

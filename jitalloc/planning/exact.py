@@ -1,11 +1,12 @@
 """A depth-first search that packs buffers within a capacity, or proves that they cannot be.
 
-It builds from the bottom up, on a skyline. Each step takes one section of a valley, and tries a
-buffer on its floor; if that fails, the buffer is *barred* from that height. From MiniMalloc
-(Moffitt, ASPLOS 2023) come the three ideas that prune the search:
+It builds from the bottom up. A section's *floor* is its height so far, and a *valley* is a stretch
+of sections with one floor that lies below both its neighbours, the *walls*. Each step takes one
+section of a valley, and tries a buffer on its floor; if that fails, the buffer is *barred* from
+that height. Three ideas from MiniMalloc (Moffitt, ASPLOS 2023) prune the search:
 
-- Every buffer rests on another or on the ground, since any plan can be let fall into such a one.
-- What is left in a section must fit above the lowest offset still open to any of it.
+- Every buffer rests on another or on the ground, since lowering a buffer harms no plan.
+- A section's unplaced buffers must fit above the lowest offset that any of them can still take.
 - A gap is never left where a buffer would fit, since the plan with the buffer there is no worse.
 
 The rest comes from constraint solvers. Each failure names the stretch of sections that caused it,
@@ -25,7 +26,7 @@ UNDECIDED, PACKED, IMPOSSIBLE = range(3)
 
 # The rows of `cells`, which hold all that a step changes. For each section: its height, the bytes
 # still to place in it, and how many of those buffers live in the section before it too.
-_FLOOR, _LEFT, _CROSSING = range(3)
+_FLOOR, _UNPLACED, _CROSSING = range(3)
 # For each buffer: twice the highest floor under it, plus 1 if it cannot lie just there.
 _LOWEST = 3
 _PLACED = ENDLESS
@@ -85,7 +86,7 @@ class Packer:
         count, ones = len(first), np.ones_like(first)
         live, born = problem.live(ones), np.searchsorted(first, np.arange(sections + 1))
         cells = np.zeros((4, max(count, sections) + 1), np.int64)
-        cells[_FLOOR, :sections], cells[_LEFT, :sections] = floors, problem.live(padded)
+        cells[_FLOOR, :sections], cells[_UNPLACED, :sections] = floors, problem.live(padded)
         cells[_CROSSING, :sections] = live - np.diff(born)
         cells[_LOWEST, :count] = 2 * problem.greatest_by_buffer(floors)
         member_at = np.concatenate([[0], np.cumsum(live)])
@@ -108,11 +109,11 @@ class Packer:
         """The plan, once `advance` has returned `PACKED`."""
         return self._board.offsets
 
-    def restart(self, memory: float) -> None:
+    def restart(self, share: float) -> None:
         """Take all buffers out, and keep that share of the weight that sections have gained."""
         board = self._board
         board.cells[:], board.counts[:] = self._start, 0
-        board.weight[:] = 1 + memory * (board.weight - 1)
+        board.weight[:] = 1 + share * (board.weight - 1)
 
     def advance(self, style: Style, steps: int) -> int:
         """Go on for at most that many steps, in the same style since the last restart."""
@@ -156,7 +157,7 @@ def _fail(board: Board, section: int, reason: tuple[int, int]) -> None:
 
 
 @inlined
-def _of(board: Board, section: int) -> slice:
+def _member_rows(board: Board, section: int) -> slice:
     """Where `members` lists a section's buffers."""
     return slice(board.member_at[section], board.member_at[section + 1])
 
@@ -166,7 +167,7 @@ def _obstacles(board: Board, section: int, room: int) -> tuple[int, int]:
     """A short stretch of sections that keeps all of a section's buffers above `room`."""
     floor, lowest = board.cells[_FLOOR], board.cells[_LOWEST]
     begin, end = section, section + 1
-    for buffer in board.members[_of(board, section)]:
+    for buffer in board.members[_member_rows(board, section)]:
         first, stop = board.first[buffer], board.stop[buffer]
         if lowest[buffer] == 2 * room + 1:
             begin, end = min(begin, first), max(end, stop)
@@ -186,22 +187,22 @@ def _obstacles(board: Board, section: int, room: int) -> tuple[int, int]:
 @inlined
 def _sections_fit(board: Board, style: Style) -> bool:
     """Whether each section has a buffer that can lie low enough, and one that can lie on top."""
-    floor, left, lowest = board.cells[_FLOOR], board.cells[_LEFT], board.cells[_LOWEST]
+    floor, unplaced, lowest = board.cells[_FLOOR], board.cells[_UNPLACED], board.cells[_LOWEST]
     for section in range(len(board.weight)):
-        if not left[section]:
+        if not unplaced[section]:
             continue
-        room = style.ceiling - left[section]
+        room = style.ceiling - unplaced[section]
         if lowest[board.witness[section]] > 2 * room:
             least = _PLACED
-            for buffer in board.members[_of(board, section)]:
+            for buffer in board.members[_member_rows(board, section)]:
                 if lowest[buffer] < least:
                     least, board.witness[section] = lowest[buffer], buffer
             if least > 2 * room:
                 _fail(board, section, _obstacles(board, section, room))
                 return False
-        excess = floor[section] + left[section] - style.capacity
+        excess = floor[section] + unplaced[section] - style.capacity
         if excess > 0:
-            for buffer in board.members[_of(board, section)]:
+            for buffer in board.members[_member_rows(board, section)]:
                 if lowest[buffer] != _PLACED and _padding(board, buffer) >= excess:
                     break
             else:
@@ -219,9 +220,9 @@ def _padding(board: Board, buffer: int) -> int:
 def _walls(board: Board, begin: int, end: int) -> tuple[int, int]:
     """The floors on both sides of a stretch. One that no buffer reaches across is endless."""
     floor, crossing = board.cells[_FLOOR], board.cells[_CROSSING]
-    return floor[begin - 1] if crossing[begin] else ENDLESS, floor[end] if crossing[
-        end
-    ] else ENDLESS
+    left_wall = floor[begin - 1] if crossing[begin] else ENDLESS
+    right_wall = floor[end] if crossing[end] else ENDLESS
+    return left_wall, right_wall
 
 
 @inlined
@@ -262,7 +263,7 @@ def _place(board: Board, buffer: int) -> None:
     _set(board, _LOWEST, buffer, _PLACED)
     for section in range(first, stop):
         _set(board, _FLOOR, section, top)
-        _set(board, _LEFT, section, cells[_LEFT, section] - board.padded[buffer])
+        _set(board, _UNPLACED, section, cells[_UNPLACED, section] - board.padded[buffer])
         if section > first:
             _set(board, _CROSSING, section, cells[_CROSSING, section] - 1)
     for other in range(board.born[stop]):
@@ -276,7 +277,7 @@ def _place(board: Board, buffer: int) -> None:
 @inlined
 def _step(board: Board, style: Style) -> int:
     """Raise a valley that nothing can fill, or else place a buffer where there is least choice."""
-    floor, left, lowest = board.cells[_FLOOR], board.cells[_LEFT], board.cells[_LOWEST]
+    floor, unplaced, lowest = board.cells[_FLOOR], board.cells[_UNPLACED], board.cells[_LOWEST]
     choices, best, best_score, end = board.choices, (NONE, NONE, NONE), np.inf, 0
     while end < len(board.weight):
         begin, height, end = end, floor[end], end + 1
@@ -284,7 +285,7 @@ def _step(board: Board, style: Style) -> int:
             end += 1
         left_wall, right_wall = _walls(board, begin, end)
         wall = min(left_wall, right_wall)
-        if wall < height or not left[begin]:
+        if wall < height or not unplaced[begin]:
             continue
         reason = begin - (left_wall < ENDLESS), end + (right_wall < ENDLESS)
         least_open = least_barred = ENDLESS
@@ -306,7 +307,7 @@ def _step(board: Board, style: Style) -> int:
         least_gap, buffers = min(least_open, wall - height), 0
         for section in range(begin, end):
             buffers += choices[section]
-            ways = buffers + (height + least_gap + left[section] <= style.ceiling)
+            ways = buffers + (height + least_gap + unplaced[section] <= style.ceiling)
             if not ways:
                 _fail(board, section, reason)
                 return IMPOSSIBLE

@@ -17,5 +17,5 @@ def greedy(problem: Problem, enough: int) -> np.ndarray:
     height = problem.height(offsets)
     if height <= enough:
         return offsets
-    lower = first_fit(problem, np.argsort(-problem.size, kind="stable"), height, _BUDGET)
-    return offsets if lower is None else lower
+    smaller = first_fit(problem, np.argsort(-problem.size, kind="stable"), height, _BUDGET)
+    return offsets if smaller is None else smaller

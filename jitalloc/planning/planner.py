@@ -92,9 +92,8 @@ def plan(
         found = greedy(problem, bound)
     else:
         now = time.monotonic()
-        seconds = (
-            float(min(time_limit, sys.float_info.max)) - (now - start) - _VALIDATION * (now - read)
-        )
+        limit = float(min(time_limit, sys.float_info.max))
+        seconds = limit - (now - start) - _VALIDATION * (now - read)
         found, bound = search(problem, capacity, seconds)
     validate(lower, upper, size, found, alignment)
     offsets[rows] = found

@@ -49,7 +49,7 @@ def lifetimes_in(file: Any, device: int | str | None = None) -> tuple[Lifetimes,
 
 
 def lifetimes_of(trace: Events) -> tuple[Lifetimes, list[str]]:
-    """The same for a trace. A buffer's id is the event that allocates it."""
+    """The buffers and remarks of a trace. A buffer's id is the event that allocates it."""
     lower, upper, size = allocations(trace)
     ids = [str(event) for event in lower.tolist()]
     return Lifetimes(ids, lower, upper, size), trace.origin.remarks()

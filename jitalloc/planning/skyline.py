@@ -24,14 +24,14 @@ _SLICE = 1 << 13
 def skyline(
     problem: Problem, order: np.ndarray, give_up: Callable[[], bool] = lambda: False
 ) -> np.ndarray | None:
-    """The offsets, or None if `give_up`, which is asked now and then."""
+    """The offsets, or None once `give_up()` is true. It is called every few milliseconds."""
     count = len(order)
     first, stop, padded = problem.first[order], problem.stop[order], problem.padded[order]
     leaves = 1 << (count - 1).bit_length()
     leaf = np.empty(count, np.int64)
     leaf[np.argsort(_spread(first) | _spread(stop) << 1)] = np.arange(leaves, leaves + count)
     tree = np.empty((2 * leaves, 5), np.int32)
-    _plant(tree, leaf, first, stop)
+    _build_tree(tree, leaf, first, stop)
     line = np.zeros((problem.sections + 1, 3), np.int64)
     line[0, _END], line[-1, _HEIGHT] = problem.sections, ENDLESS
     found, waiting = np.empty(count, np.int64), np.empty(_DEEPEST, np.int64)
@@ -52,7 +52,7 @@ def _spread(values: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def _hold(tree: np.ndarray, node: int, rank: int, first: int, stop: int) -> None:
+def _set_node(tree: np.ndarray, node: int, rank: int, first: int, stop: int) -> None:
     tree[node, _RANK] = rank
     tree[node, _FIRST] = tree[node, _LATEST_FIRST] = first
     tree[node, _STOP] = tree[node, _EARLIEST_STOP] = stop
@@ -60,25 +60,25 @@ def _hold(tree: np.ndarray, node: int, rank: int, first: int, stop: int) -> None
 
 @inlined
 def _empty(tree: np.ndarray, node: int) -> None:
-    _hold(tree, node, _NO_RANK, NONE, _NO_RANK)
+    _set_node(tree, node, _NO_RANK, NONE, _NO_RANK)
 
 
 @inlined
 def _gather(tree: np.ndarray, node: int) -> None:
     left, right = 2 * node, 2 * node + 1
     least = left + (tree[right, _RANK] < tree[left, _RANK])
-    _hold(tree, node, tree[least, _RANK], tree[least, _FIRST], tree[least, _STOP])
+    _set_node(tree, node, tree[least, _RANK], tree[least, _FIRST], tree[least, _STOP])
     tree[node, _LATEST_FIRST] = max(tree[left, _LATEST_FIRST], tree[right, _LATEST_FIRST])
     tree[node, _EARLIEST_STOP] = min(tree[left, _EARLIEST_STOP], tree[right, _EARLIEST_STOP])
 
 
 @entry
-def _plant(tree: np.ndarray, leaf: np.ndarray, first: np.ndarray, stop: np.ndarray) -> None:
+def _build_tree(tree: np.ndarray, leaf: np.ndarray, first: np.ndarray, stop: np.ndarray) -> None:
     leaves = len(tree) // 2
     for node in range(leaves + len(leaf), len(tree)):
         _empty(tree, node)
     for rank, node in enumerate(leaf):
-        _hold(tree, node, rank, first[rank], stop[rank])
+        _set_node(tree, node, rank, first[rank], stop[rank])
     for node in range(leaves - 1, 0, -1):
         _gather(tree, node)
 

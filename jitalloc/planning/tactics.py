@@ -22,12 +22,13 @@ _STEPS_PER_BUFFER = 4
 """The length of the shortest attempt."""
 _NOISE = 0.6
 """The most that chance adds to a priority, which is a logarithm."""
-_MEMORY = 0.8
+_WEIGHT_KEPT = 0.8
+"""The share of each section's gained weight that a restart keeps."""
 _CONE_ATTEMPTS = 3
 _BOOST, _FADE = 1.2, 0.98
 """In each refill, the factor on a section that is too high, and the power on every weight."""
 _SLICE = 1 << 20
-"""Buffers times steps between looks at the clock: some milliseconds."""
+"""The clock is read after `_SLICE // buffers` steps, which take some milliseconds."""
 
 
 def pack_all(race: Race, random: Generator) -> Iterator[bool]:
@@ -37,15 +38,13 @@ def pack_all(race: Race, random: Generator) -> Iterator[bool]:
     """
     problem = race.problem
     live = problem.live(np.ones_like(problem.size))
-    if (
-        len(problem.size) > _MOST_BUFFERS
-        or live[problem.first].sum() + 3 * live.sum() > _MOST_CELLS
-    ):
+    expected_trail = live[problem.first].sum() + 3 * live.sum()
+    if len(problem.size) > _MOST_BUFFERS or expected_trail > _MOST_CELLS:
         return
     order = np.argsort(problem.first, kind="stable")
     attempts = _Attempts(race, problem.take(order), np.zeros(problem.sections, np.int64), random)
     while True:
-        height = _aim(race.goal, race.height, random)
+        height = _target_height(race.goal, race.height, random)
         verdict = attempts.run(height)
         if verdict == IMPOSSIBLE:
             race.rule_out(height)
@@ -71,7 +70,7 @@ def pack_cones(race: Race, random: Generator) -> Iterator[bool]:
         if goal < height and not race.over():
             attempts = _Attempts(race, cone.problem, cone.floors, random)
             for _ in range(_CONE_ATTEMPTS):
-                verdict = attempts.run(_aim(goal, height, random))
+                verdict = attempts.run(_target_height(goal, height, random))
                 if verdict == PACKED:
                     break
         yield verdict == PACKED and race.move(
@@ -98,7 +97,7 @@ def refill(race: Race, random: Generator) -> Iterator[bool]:
         yield race.offer(offsets)
 
 
-def _aim(goal: int, height: int, random: Generator) -> int:
+def _target_height(goal: int, height: int, random: Generator) -> int:
     """A height to try for: often the goal itself, since a tight limit prunes the most."""
     share = min(max(random.uniform(-0.5, 1.1), 0), 1)
     return min(goal + int(share * (height - goal)), height - 1)
@@ -134,7 +133,7 @@ class _Attempts:
             flush=(0.0, 1.0, 3.0)[flush],
             gravity=(0.0, 1e2, 1e9)[gravity] / height,
         )
-        self.packer.restart(_MEMORY)
+        self.packer.restart(_WEIGHT_KEPT)
         steps = next(self._lengths) * _STEPS_PER_BUFFER * len(priority)
         verdict, stride = UNDECIDED, max(_SLICE // len(priority), 1)
         while verdict == UNDECIDED and steps > 0 and height < race.height and not race.over():

@@ -1,4 +1,4 @@
-"""Planned memory: planners, tensor pools and swap."""
+"""Pools whose memory is planned beforehand, with or without a swap file."""
 
 from jitalloc.pools.cache_pool import CachePool
 from jitalloc.pools.manager import Manager

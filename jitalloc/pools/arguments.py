@@ -46,7 +46,9 @@ def read_range(start: Any, end: Any) -> range:
     """The steps [start, end), which must not be empty."""
     steps = range(whole_number(start, "start"), whole_number(end, "end"))
     if not steps:
-        raise ArgumentError(f"the steps [{start}, {end}) are none: end must be more than start")
+        raise ArgumentError(
+            f"the steps [{start}, {end}) are an empty range: end must be more than start"
+        )
     return steps
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jitalloc.errors import FileError
-from jitalloc.memory.scratch import Pages, copy_at_fork
+from jitalloc.memory.mappings import Pages, copy_at_fork
 from jitalloc.pools.checksum import checksum
-from jitalloc.pools.storage import give_back, new_bytes
+from jitalloc.pools.storage import free_dead_blocks, new_bytes
 from jitalloc.pools.swap_device import SwapDevice
 from jitalloc.swap.element import Element
 
@@ -24,7 +24,7 @@ class _Buffer:
     loan: "weakref.ref[np.ndarray] | None" = None
     """The array of which all the user's arrays are views; `None` if there never was one."""
     writers: set[int | None] = field(default_factory=set)
-    """The steps that were given it to write; `None` stands for the time between steps."""
+    """The steps that got a writable array of it; `None` stands for the time between steps."""
 
     def lent(self) -> np.ndarray | None:
         return None if self.loan is None else self.loan()
@@ -36,7 +36,7 @@ class _History:
 
     checksum: object = None
     changing: set[int | None] = field(default_factory=set)
-    """The steps after which it had changed, the last time that they were given it."""
+    """The steps after which the element had changed, the last time that each could write to it."""
 
 
 class Buffers:
@@ -60,8 +60,10 @@ class Buffers:
         self._read_only: Collection[Element] = ()
         self._resident: dict[Element, _Buffer] = {}
         self._held: dict[Element, _Buffer] = {}
+        """The swapped-out elements of which the user held an array."""
         self._histories: dict[Element, _History] = {}
         self._spares: dict[int, list[np.ndarray]] = {}
+        """By length, the memory of elements that went out, kept for elements that come in."""
 
     def begin_step(
         self, step: int, used: Iterable[Element], read_only: Collection[Element]
@@ -78,9 +80,10 @@ class Buffers:
         if buffer.pages:
             history = self._histories.get(element)
             will_change = history is None or self._step in history.changing
-            self._fill(element, buffer.pages, writable and will_change and not buffer.writers)
+            to_write = writable and will_change and not buffer.writers
+            self._fill(element, buffer.pages, to_write)
         if (array := buffer.lent()) is None:
-            # NumPy's views refer to the last array before a base of another type: this one.
+            # Its base is not a plain ndarray, so NumPy makes this array the base of all its views.
             array = np.asarray(buffer.memory if buffer.pages else buffer.memory.data)
             buffer.loan = weakref.ref(array)
             if buffer.pages:
@@ -127,7 +130,7 @@ class Buffers:
         if buffer and buffer.lent() is None:
             self._free(element, buffer)
 
-    def collect(self) -> None:
+    def free_unheld(self) -> None:
         """Save and free the swapped-out elements whose arrays the user no longer holds."""
         for element in [e for e, buffer in self._held.items() if buffer.lent() is None]:
             with contextlib.suppress(FileError):  # it stays in memory, and is tried again
@@ -136,7 +139,7 @@ class Buffers:
 
     def free_spares(self) -> None:
         self._spares.clear()
-        give_back()
+        free_dead_blocks()
 
     def _fill(self, element: Element, pages: Pages, to_write: bool = False) -> None:
         with self.devices[element.pool]._using("read"):

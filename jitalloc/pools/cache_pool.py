@@ -105,8 +105,8 @@ class CachePool(MemoryPool):
     def step(self, step: int, read_only: Iterable[int] = ()) -> Iterator["CachePool"]:
         """Keep the step's requests in memory for the block of a `with`. Steps do not nest.
 
-        For the tokens in `read_only`, `get` gives arrays that cannot be written, so the step gives
-        no reason to compare or write those requests.
+        For the tokens in `read_only`, `get` gives arrays that cannot be written. A request that
+        was read-only in every step since it came in is neither compared nor written at swap out.
         """
         step = whole_number(step, "step")
         elements = {self._element(token) for token in listed(read_only)}

@@ -10,9 +10,9 @@ _LOW, _HALF = np.uint64(0xFFFFFFFF), np.uint64(32)
 
 def checksum(data: np.ndarray) -> tuple[np.uint64, bytes]:
     """Tells versions of some bytes apart, unless they were crafted to collide."""
-    whole = len(data) - len(data) % 32
-    quarters = np.frombuffer(data[:whole].data, np.uint64).reshape(4, -1)
-    return _sum_of_hashes(*quarters), data[whole:].tobytes()
+    summed = len(data) - len(data) % 32
+    quarters = np.frombuffer(data[:summed].data, np.uint64).reshape(4, -1)
+    return _sum_of_hashes(*quarters), data[summed:].tobytes()
 
 
 @inlined

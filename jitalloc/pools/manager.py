@@ -40,9 +40,15 @@ class Manager:
         arena: Arena | None = None,
         memmap: bool = True,
     ) -> None:
-        options = {"memory_budget": memory_budget, "prefetch": prefetch, "arena": arena}
-        options["memmap"] = memmap
-        new_pool = partial(TensorPool, enable_swap, swap_path, **options)  # type: ignore[arg-type]
+        new_pool = partial(
+            TensorPool,
+            enable_swap,
+            swap_path,
+            memory_budget=memory_budget,
+            prefetch=prefetch,
+            arena=arena,
+            memmap=memmap,
+        )
         self.weight_pool = new_pool(name="weight_pool")
         self.tensor_pool = new_pool(name="tensor_pool")
         self._pools = self.weight_pool, self.tensor_pool

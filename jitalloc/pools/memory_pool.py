@@ -11,7 +11,7 @@ from jitalloc.memory.arena import Arena
 from jitalloc.planning import Plan, plan
 from jitalloc.planning.problem import validate
 from jitalloc.pools.arguments import positive_size, read_range, read_steps
-from jitalloc.pools.storage import give_back, new_bytes
+from jitalloc.pools.storage import free_dead_blocks, new_bytes
 from jitalloc.support.arguments import whole_number
 from jitalloc.swap.element import Element
 from jitalloc.units import Size, format_size
@@ -59,8 +59,8 @@ class MemoryPool:
         if not (steps or long_lived):
             steps = interval
         if steps and not (steps[0] in interval and steps[-1] in interval):
-            stray = steps[-1] if steps[0] in interval else steps[0]
-            raise BoundsError(f"step {stray} of exec_order lies outside [{start}, {end})")
+            outside = steps[-1] if steps[0] in interval else steps[0]
+            raise BoundsError(f"step {outside} of exec_order lies outside [{start}, {end})")
         token = len(self._elements) + 1
         self._elements.append(Element(self._serial, token, length, interval, steps, long_lived))
         self._plan = None
@@ -82,8 +82,14 @@ class MemoryPool:
         if callable(planner):
             found = _plan_with(planner, lower, upper, size, self._alignment)
         else:
-            options = {"planner": planner, "time_limit": time_limit, "alignment": self._alignment}
-            found = plan(lower, upper, size, **options)  # type: ignore[arg-type]
+            found = plan(
+                lower,
+                upper,
+                size,
+                planner=planner,
+                time_limit=time_limit,
+                alignment=self._alignment,
+            )
         for element, offset in zip(elements, found.offsets.tolist(), strict=True):
             element.offset = offset
         self._plan = found
@@ -124,7 +130,7 @@ class MemoryPool:
         """Give the memory back, if there is any, and keep the plan."""
         if self.allocated:
             self._memory = None
-            give_back()
+            free_dead_blocks()
 
     def clear(self) -> None:
         """Deallocate, and forget the requests and the plan."""

@@ -13,8 +13,8 @@ from jitalloc.pools.tensor_table import TensorTable
 class PoolTensor:
     """A tensor of a pool. The handle holds no memory: keep it between steps, not an array."""
 
-    def __init__(self, pool: TensorTable, spec: Spec) -> None:
-        self._table, self._spec = pool, spec
+    def __init__(self, table: TensorTable, spec: Spec) -> None:
+        self._table, self._spec = table, spec
 
     @property
     def name(self) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from jitalloc.errors import ArgumentError, BoundsError, StateError
-from jitalloc.memory.scratch import Folder, Pages, create, failure, read_folder
+from jitalloc.memory.mappings import Pages
+from jitalloc.memory.scratch import Folder, create, failure, read_folder
 from jitalloc.pools.arguments import positive_size, read_name
 from jitalloc.pools.storage import new_bytes
 from jitalloc.pools.transfer import Calls, Mapped

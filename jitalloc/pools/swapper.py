@@ -47,7 +47,10 @@ class Swapper:
             self._track(schedule)
 
     def detach(self, pool: int) -> None:
-        """Drop a pool and its data. Does nothing in a forked child, which may hold half a move."""
+        """Drop a pool and its data.
+
+        It does nothing in a forked child, since the fork may have come in the middle of a move.
+        """
         if self._pid == os.getpid():
             with self.between_steps() as schedule:
                 del self._elements[pool], self._buffers.devices[pool]
@@ -56,7 +59,7 @@ class Swapper:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[Schedule]:
-        """The schedule, under the lock, after the pending work. Ctrl-C waits for the block."""
+        """The schedule, under the lock, after the pending work. Ctrl-C is delayed meanwhile."""
         if self._pid is not None:
             refuse_child(self._pid)
         with _uninterrupted(), self._lock:
@@ -76,7 +79,7 @@ class Swapper:
         """As `locked`, for moves: memory that they vacate and do not reuse is freed at the end."""
         with self.locked() if in_step else self.between_steps() as schedule:
             try:
-                self._buffers.collect()
+                self._buffers.free_unheld()
                 yield schedule
             finally:
                 self._buffers.free_spares()
@@ -147,7 +150,7 @@ class Swapper:
             self._pending.popleft()()
 
     def _look_ahead(self) -> None:
-        # The step that needs a failed move makes it again, and raises in the user's thread.
+        # If a move fails here, the step that needs it tries again and raises in the user's thread.
         with contextlib.suppress(JitallocError):
             self._schedule.look_ahead()
 

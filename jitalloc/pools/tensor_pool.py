@@ -193,8 +193,8 @@ class TensorPool:
     def step(self, step: int, read_only: Iterable[str | PoolTensor] = ()) -> Iterator["TensorPool"]:
         """Keep the step's tensors in memory for the block of a `with`.
 
-        The tensors in `read_only` are given as arrays that cannot be written, so the step gives
-        swap no reason to compare or write them. A view there stands for its whole source.
+        The tensors in `read_only` are given as arrays that cannot be written, as in
+        `CachePool.step`. A view there stands for its whole source.
 
         Raises `BoundsError` outside the finalized steps, and `StateError` before `allocate` or,
         with swap, inside another step.

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jitalloc.memory.scratch import HUGE_PAGE, Pages, write_all
+from jitalloc.memory.mappings import HUGE_PAGE, Pages
+from jitalloc.memory.scratch import write_all
 from jitalloc.units import KiB
 
-STRIDE = 256 * KiB
+_STRIDE = 256 * KiB
 """How much is compared at a time."""
 
 
@@ -17,26 +18,26 @@ class Mapped(Pages):
     """Copies through the mapping, a huge page at a time, since mapped pages count as resident."""
 
     def read(self, offset: int, data: np.ndarray) -> None:
-        for start, window in self._windows(offset, len(data)):
-            data[start : start + len(window)] = window
+        for start, part in self._parts(offset, len(data)):
+            data[start : start + len(part)] = part
 
     def write(self, offset: int, data: np.ndarray) -> None:
-        for start, window in self._windows(offset, len(data), to_write=True):
-            window[:] = data[start : start + len(window)]
+        for start, part in self._parts(offset, len(data), to_write=True):
+            part[:] = data[start : start + len(part)]
 
     def unchanged(self, offset: int, data: np.ndarray) -> int:
         """How many of the data's first bytes equal the file's, to within a stride."""
-        for start, window in self._windows(offset, len(data)):
-            for at in range(0, len(window), STRIDE):
-                theirs = window[at : at + STRIDE]
+        for start, part in self._parts(offset, len(data)):
+            for at in range(0, len(part), _STRIDE):
+                theirs = part[at : at + _STRIDE]
                 if _differ(data[start + at :][: len(theirs)], theirs):
                     return start + at
         return len(data)
 
-    def _windows(
+    def _parts(
         self, offset: int, size: int, to_write: bool = False
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each part of a range, with its start in the range. A part is filled until the next."""
+        """Each part of a range, with its start in the range. Only one is in memory at a time."""
         memory, at, end = np.asarray(self.memory), offset, offset + size
         while at < end:
             length = min(end - at, HUGE_PAGE - at % HUGE_PAGE)
@@ -49,7 +50,7 @@ class Mapped(Pages):
 
 
 class Calls:
-    """The same by read and write calls, for a system on which a mapping cannot report a fault."""
+    """Copies by read and write calls, for a system on which a mapping cannot report a fault."""
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
@@ -67,9 +68,9 @@ class Calls:
         write_all(self._file, data.data)
 
     def unchanged(self, offset: int, data: np.ndarray) -> int:
-        theirs = np.empty(min(len(data), STRIDE), np.uint8)
-        for start in range(0, len(data), STRIDE):
-            ours = data[start : start + STRIDE]
+        theirs = np.empty(min(len(data), _STRIDE), np.uint8)
+        for start in range(0, len(data), _STRIDE):
+            ours = data[start : start + _STRIDE]
             self.read(offset + start, theirs[: len(ours)])
             if _differ(ours, theirs[: len(ours)]):
                 return start

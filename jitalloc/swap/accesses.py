@@ -15,7 +15,8 @@ from jitalloc.traces.trace import Trace
 
 EVICTIONS = ("furthest", "lru")
 
-_READ, _WRITE, _BIRTH, _READ_AND_DEATH, _DEATH, _NOTHING = range(6)
+_READ, _WRITE, _ALLOCATE, _READ_AND_FREE, _FREE, _NOTHING = range(6)
+"""The kinds of access. Those before `_FREE` need their block in memory."""
 _CHUNK = 1 << 22
 """The accesses of one compiled call. Ctrl-C is noticed between calls."""
 
@@ -29,11 +30,11 @@ class Accesses:
 
     def __init__(self, trace: Trace) -> None:
         uses, recording = trace.origin.uses, trace.origin.recording
-        is_birth = trace.op == OP_ALLOC
+        is_allocation = trace.op == OP_ALLOC
         kind = np.full(len(trace), _NOTHING, np.uint8)
-        kind[is_birth] = _BIRTH
-        kind[trace.op == OP_FREE] = _DEATH if len(uses) else _READ_AND_DEATH
-        slot, size = trace.links.slot, trace.size * is_birth
+        kind[is_allocation] = _ALLOCATE
+        kind[trace.op == OP_FREE] = _FREE if len(uses) else _READ_AND_FREE
+        slot, size = trace.links.slot, trace.size * is_allocation
         if recording:
             size[recording.failures["event"]] = 0
         if len(uses):
@@ -83,14 +84,15 @@ def _check_uses(trace: Trace) -> None:
 def _next_uses(
     kind: np.ndarray, slot: np.ndarray, upcoming: np.ndarray, priority: np.ndarray
 ) -> None:
-    """For each access, the next access that needs its block. `upcoming` is zeros, one a slot.
+    """For each access, the next access that needs its block.
 
-    Blocks that are never needed again come after all others, the least recently used furthest.
+    `upcoming` holds a zero for each slot. Blocks that are never needed again get higher priorities
+    than all others, and the least recently used of them gets the highest.
     """
     for at in range(len(kind) - 1, -1, -1):
-        if kind[at] < _DEATH:
+        if kind[at] < _FREE:
             priority[at] = upcoming[slot[at]] or 2 * len(kind) - at
-            upcoming[slot[at]] = 0 if kind[at] == _BIRTH else at
+            upcoming[slot[at]] = 0 if kind[at] == _ALLOCATE else at
 
 
 @entry
@@ -100,9 +102,9 @@ def _access(
     cache = pointer_as(pointer, CACHE)
     for at in range(len(kind)):
         access, block = kind[at], slot[at]
-        if access == _BIRTH:
+        if access == _ALLOCATE:
             cache.length[block] = size[at]
-        if access < _DEATH and not core.is_resident(cache, block):
+        if access < _FREE and not core.is_resident(cache, block):
             while cache.length[block] > core.room(cache):
                 core.swap_out(cache, core.first(cache))
             cache.priority[block] = priority[at]
@@ -111,5 +113,5 @@ def _access(
             core.reprioritise(cache, block, priority[at])
         if access == _WRITE:
             cache.changed[block] = True
-        elif access in (_READ_AND_DEATH, _DEATH):
+        elif access in (_READ_AND_FREE, _FREE):
             core.discard(cache, block)

@@ -36,8 +36,8 @@ class Cache(Struct):
     peak_resident = Counter()
     bytes_read = Counter()
     bytes_written = Counter()
-    mover = Counter()  # the address of a C function of move, element and stored; 0 only counts
-    moved = Counter()  # its answer, which stays 0 if the move fails
+    mover = Counter()  # the address of a C function (move, element, stored); 0 if there is none
+    moved = Counter()  # set by the mover once it has made the move
 
     def __init__(self, elements: int, budget: int | None) -> None:
         super().__init__()

@@ -138,7 +138,7 @@ def _discard(table: Timetable, element: int) -> None:
 
 @kernel
 def _claim_place(table: Timetable, element: int) -> bool:
-    """Free the element's place in the file for it, and return whether that was possible.
+    """Clear the element's place in the file, and return whether that was possible.
 
     After steps that ran out of order, another element may still be stored there. At most one of
     two overlapping elements spans the present step, and that one keeps the place.
@@ -181,7 +181,7 @@ def _keep(table: Timetable, row: int, kept: int) -> None:
 
 @kernel
 def _evict(table: Timetable, lacking: int, row: int, pool: int) -> None:
-    """Evict `lacking` bytes of a pool, or what there is, but nothing of a row or the pinned one."""
+    """Evict `lacking` bytes of a pool, or all it has, sparing `row` and `table.pinned`."""
     cache, taken, freed = _cache(table), 0, 0
     _keep(table, row, 1)
     _keep(table, table.pinned, 1)
@@ -227,7 +227,7 @@ def _bytes_of(table: Timetable, row: int, only_missing: int) -> int:
 
 @kernel
 def _retire(table: Timetable, step: int) -> None:
-    """Drop what has had its last use, unless the run goes back to within its steps."""
+    """Move to a step. Discard each element past its last use, unless it spans that step."""
     while table.ending_count:
         element = table.ending[table.ending_count - 1]
         if table.phase[element] >= ENDING and not _spans(table, element, step):
@@ -282,7 +282,7 @@ def _leave(table: Timetable, completed: int) -> None:
 
 
 @kernel
-def _upcoming(table: Timetable) -> int:
+def _missing_next(table: Timetable) -> int:
     """The bytes that the next step lacks; 0 if the running step fills the budget."""
     budget = _cache(table).budget
     if budget == NO_BUDGET or not 0 < _bytes_of(table, table.pinned, 0) < budget:
@@ -292,7 +292,7 @@ def _upcoming(table: Timetable) -> int:
 
 @kernel
 def _look_ahead(table: Timetable) -> None:
-    cache, missing = _cache(table), _upcoming(table)
+    cache, missing = _cache(table), _missing_next(table)
     if not missing:
         return
     row = table.passed % table.rows
@@ -359,7 +359,7 @@ def run(pointer: int, command: int, first: int, second: int) -> int:
     elif command == LOOK_AHEAD:
         _look_ahead(table)
     elif command == CAN_LOOK_AHEAD:
-        return _upcoming(table)
+        return _missing_next(table)
     elif command == FLUSH_EXCEPT:
         _flush_except(table, first, second)
     elif command == VALIDATE:

@@ -30,7 +30,7 @@ class Timetable(Struct):
     place = Column("element", int64)  # its first byte in the files, as a rank
     end = Column("element", int64)  # its last byte, on the same scale
     phase = Column("element", uint8)
-    kept = Column("element", uint8)  # marked only while victims are chosen
+    kept = Column("element", uint8)  # marks what `_evict` must spare
     uses_start = Column("element", int64)
     uses = Column("use", int64)
 
@@ -41,7 +41,7 @@ class Timetable(Struct):
 
     ending = Column("list", int64)
     in_file = Column("list", int64)  # the stored short-lived elements by place; none overlap
-    taken = Column("list", int64)  # scratch: what a search for victims took from the queue
+    taken = Column("list", int64)  # what `_evict` has taken from the queue
     order = Column("list", int64)  # the steps of a simulation's cycle
 
     cache = Counter()  # the address of the `Cache`
@@ -81,7 +81,8 @@ class Timetable(Struct):
         for name in ("phase", "kept", "ending", "in_file", "taken"):
             setattr(self, name, np.zeros(len(elements)))
 
-        # Of two that are next used together the larger goes first; of two unused, the smaller.
+        # Of two elements with the same next use, the larger is evicted first. Of two that no step
+        # uses, the smaller is.
         by_length = np.argsort(np.argsort(length, kind="stable"))
         cache.length[:-1], cache.tie[:-1] = length, np.where(counts, by_length, -by_length)
 

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import textwrap
 
 import numpy as np
@@ -11,6 +9,7 @@ from jitalloc.engine.index import best_fit
 from jitalloc.engine.segments import get_segment
 from jitalloc.memory import CPUAllocator
 from jitalloc.policies.registry import BUILT_IN
+from tests.processes import python
 
 POLICIES = [model.name for model in BUILT_IN if not model.is_malloc]
 
@@ -58,9 +57,7 @@ class Skewed:
 def run_script(code):
     """What a fresh interpreter prints. It must exit cleanly, with nothing on standard error."""
     source = "import os, sys\nfrom jitalloc.memory import *\n" + textwrap.dedent(code)
-    done = subprocess.run(
-        [sys.executable, "-c", source], capture_output=True, text=True, timeout=300, check=False
-    )
+    done = python("-c", source)
     errors = [line for line in done.stderr.splitlines() if not line.startswith("jitalloc: comp")]
-    assert (done.returncode, errors) == (0, []), done.stderr
+    assert not errors, done.stderr
     return done.stdout.strip()

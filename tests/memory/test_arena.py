@@ -152,11 +152,18 @@ def test_an_arena_can_be_anothers_system():
     assert outer.stats().requested == 0
 
 
+def test_a_system_allocator_with_an_attribute_called_empty_is_not_taken_for_an_arena():
+    system = Skewed(0)
+    system.empty = True
+    Arena("1MiB", system=system).empty(10)
+    assert system.asked == [MiB]
+
+
 def test_the_capacity_defaults_to_the_systems_limit():
     assert Arena(system=CPUAllocator(limit="1MiB")).empty(1000 * KiB, "uint8").size == 1000 * KiB
 
 
-def test_a_refusal_that_release_cures_is_no_failure_in_stats_or_replay():
+def test_a_refusal_that_succeeds_after_a_release_is_no_failure_in_stats_or_replay():
     arena = Arena("4MiB", "paddle-buddy max_chunk_size=2MiB", record=True)
     arena.empty(1)
     arena.empty(3 * MiB, "uint8")
@@ -166,8 +173,8 @@ def test_a_refusal_that_release_cures_is_no_failure_in_stats_or_replay():
 
 
 def test_align_is_added_only_where_rounding_does_not_give_the_alignment():
-    paid = {name for name in POLICIES if Arena(policy=name).policy.settings["align"]}
-    assert paid == {"tlsf", "sequential-fit", "slab"}
+    aligned = {name for name in POLICIES if Arena(policy=name).policy.settings["align"]}
+    assert aligned == {"tlsf", "sequential-fit", "slab"}
     assert Arena(alignment=128).policy.settings["align"] == 128
 
 
@@ -285,11 +292,11 @@ def test_bad_settings_are_refused(settings, message):
 
 
 def test_a_system_that_gives_too_little_is_an_error_and_gets_it_back():
-    class Mean(Skewed):
+    class TooLittle(Skewed):
         def allocate(self, size):
             return super().allocate(size - 1)
 
-    arena = Arena("1MiB", system=Mean(0))
+    arena = Arena("1MiB", system=TooLittle(0))
     with pytest.raises(StateError, match="did not give 1048576 writable bytes"):
         arena.empty(1)
     assert (arena.stats().reserved, arena.system.live) == (0, {})

@@ -1,15 +1,13 @@
 import mmap
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
 from jitalloc.memory import Arena, CPUAllocator
 from tests.memory.helpers import run_script
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and Linux's limits")
+from tests.pools.support import linux
 
 
 def locked_kib():
@@ -25,7 +23,7 @@ def test_memory_is_page_aligned_and_still_readable_after_free():
     assert memory.sum() == 9 * 5000
 
 
-@linux_only
+@linux
 @pytest.mark.parametrize(("pinned", "kib"), [(False, 0), (True, 64)])
 def test_pages_are_locked_only_if_asked_and_until_freed(pinned, kib):
     system, before = CPUAllocator(use_pinned_memory=pinned), locked_kib()
@@ -35,7 +33,7 @@ def test_pages_are_locked_only_if_asked_and_until_freed(pinned, kib):
     assert locked_kib() == before
 
 
-@linux_only
+@linux
 def test_a_refused_lock_is_reported_and_the_memory_is_usable():
     said = run_script("""
         import resource, warnings

@@ -54,7 +54,7 @@ def test_closing_reports_an_overrun_array_and_still_closes():
     assert (arena.closed, arena.system.used) == (True, 0)
 
 
-def test_a_long_overrun_is_put_down_to_the_block_that_it_began_in():
+def test_a_long_overrun_names_the_block_that_it_began_in():
     arena = Arena("8MiB", guards=True)
     handles = [arena.allocate(100) for _ in range(4)]
     ctypes.memset(arena.address(handles[1]), 0, 9000)

@@ -13,6 +13,7 @@ from jitalloc.memory import (
     CPUAllocator,
     CUDAPinnedAllocator,
     GPUAllocator,
+    MemmapAllocator,
     SystemAllocator,
     Tensor,
 )
@@ -21,6 +22,7 @@ from jitalloc.units import KiB, PiB, TiB
 KINDS = {
     "cpu": (CPUAllocator, 0),
     "cpu locked": (functools.partial(CPUAllocator, use_pinned_memory=True), 1),
+    "cpu in files": (MemmapAllocator, 0),
     "gpu": (GPUAllocator, 0),
     "pinned": (CUDAPinnedAllocator, 1),
     "gpu on a fake driver": (GPUAllocator, 0),
@@ -34,7 +36,8 @@ def kind(request):
 
 
 @pytest.fixture
-def make(kind, request):
+def make(kind, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     if not kind.startswith("cpu"):
         request.getfixturevalue("driver" if "fake" in kind else "bindings")
     try:

@@ -28,7 +28,7 @@ def test_a_cone_stands_on_all_that_it_leaves_out(seed, most):
     assert (floors <= offsets[cone.buffers]).all()
 
 
-def test_a_repair_is_dropped_only_if_a_buffer_nearby_has_moved():
+def test_a_move_is_dropped_only_if_a_buffer_nearby_has_moved():
     problem = make_problem(*np.array([[0, 0, 1], [1, 1, 2], [1, 1, 1]]), 1)
     race = Race(problem, seen := np.array([5, 6, 7]), 0, np.inf)
     early = np.array([True, True, False])

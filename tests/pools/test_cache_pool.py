@@ -13,6 +13,12 @@ from jitalloc.pools.buffers import Buffers
 from tests.pools.support import contents, fill, linux, open_files, ring
 
 
+@pytest.fixture(params=[True, False], ids=["mapped", "copied"])
+def memmap(request):
+    """A mapped request is part of the file, so only a copied one shows a move that was left out."""
+    return request.param
+
+
 def resident(pool, count):
     return [token for token in range(1, count + 1) if pool.is_resident(token)]
 
@@ -22,8 +28,8 @@ def traffic(pool):
     return pool.device.bytes_read, pool.device.bytes_written
 
 
-def test_validate_and_invalidate_do_nothing_the_second_time(tmp_path):
-    pool = ring(tmp_path, 1)
+def test_validate_and_invalidate_do_nothing_the_second_time(tmp_path, memmap):
+    pool = ring(tmp_path, 1, memmap=memmap)
     pool.get(1)[:] = 5
     for _ in range(2):
         pool.invalidate(1)
@@ -74,8 +80,8 @@ def test_nothing_is_read_before_its_first_use_or_written_after_its_last(tmp_path
     assert (resident(pool, 1), traffic(pool)) == ([], (20, 20))
 
 
-def test_only_changed_data_is_written_again(tmp_path):
-    pool = ring(tmp_path, 3)
+def test_only_changed_data_is_written_again(tmp_path, memmap):
+    pool = ring(tmp_path, 3, memmap=memmap)
     fill(pool, 3)
     pool.flush()
     pool.get(1).sum()
@@ -87,12 +93,13 @@ def test_only_changed_data_is_written_again(tmp_path):
 
 
 @pytest.mark.parametrize("values", [[-0.0, 1, 2, np.nan], [0.0, 2, 1, np.nan]])
-def test_a_change_that_keeps_the_sum_or_the_value_is_written(tmp_path, values):
-    pool = ring(tmp_path, 1, size=32)
+def test_a_change_that_keeps_the_sum_or_the_value_is_written(tmp_path, memmap, values):
+    pool = ring(tmp_path, 1, size=32, memmap=memmap)
     for version in ([0.0, 1, 2, np.nan], values):
         pool.get(1).view(float)[:] = version
         pool.flush()
     assert pool.get(1).tobytes() == np.array(values).tobytes()
+    assert pool.stats.bytes_written == 2 * 32
 
 
 def test_a_held_array_never_shows_the_data_that_takes_its_planned_place(tmp_path):
@@ -112,15 +119,15 @@ def test_a_held_array_never_shows_the_data_that_takes_its_planned_place(tmp_path
     assert [set(array) for array in held] == [{1}, {2}, {3}]
 
 
-def test_memory_that_is_used_again_starts_as_zeros(tmp_path):
-    pool = ring(tmp_path, 2, memory_budget=1000)
+def test_memory_that_is_used_again_starts_as_zeros(tmp_path, memmap):
+    pool = ring(tmp_path, 2, memory_budget=1000, memmap=memmap)
     pool.get(1)[:] = 1
     assert not pool.get(2).any()
 
 
 @pytest.mark.parametrize("let_go", [False, True])
-def test_writes_to_an_array_held_across_a_swap_out_are_kept(tmp_path, let_go):
-    pool = ring(tmp_path, 3, memory_budget=1000)
+def test_writes_to_an_array_held_across_a_swap_out_are_kept(tmp_path, memmap, let_go):
+    pool = ring(tmp_path, 3, memory_budget=1000, memmap=memmap)
     held = pool.get(1)
     fill(pool, 3)
     assert not pool.is_resident(1)
@@ -139,8 +146,8 @@ def page_is_present(address):
 
 @linux
 @pytest.mark.parametrize("how", ["invalidate", "step", "deallocate", "let go"])
-def test_swapping_out_gives_the_pages_back(tmp_path, how):
-    pool = ring(tmp_path, 1, size=8 << 20)
+def test_swapping_out_gives_the_pages_back(tmp_path, memmap, how):
+    pool = ring(tmp_path, 1, size=8 << 20, memmap=memmap)
     array = pool.get(1)
     array[:] = 1
     middle = array.ctypes.data + (4 << 20)
@@ -216,6 +223,11 @@ def test_steps_do_not_nest(tmp_path):
     fill(pool, 2)
 
 
+def test_an_array_of_no_dims_is_not_a_list_of_read_only_tokens(tmp_path):
+    with pytest.raises(ArgumentError, match="a token must be"):
+        ring(tmp_path, 1).step(0, read_only=np.array(1)).__enter__()
+
+
 def test_too_many_steps_are_refused(tmp_path):
     pool = CachePool("pool", tmp_path)
     pool.request(1, 0, 10**12)
@@ -223,8 +235,8 @@ def test_too_many_steps_are_refused(tmp_path):
         pool.allocate()
 
 
-def test_many_threads_can_use_one_pool(tmp_path):
-    pool = ring(tmp_path, 4, memory_budget=1000)
+def test_many_threads_can_use_one_pool(tmp_path, memmap):
+    pool = ring(tmp_path, 4, memory_budget=1000, memmap=memmap)
 
     def count(token):
         for _ in range(200):

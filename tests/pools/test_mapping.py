@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jitalloc.errors import ArgumentError, FileError
-from jitalloc.memory import scratch
+from jitalloc.memory import mappings
 from jitalloc.pools import CachePool, Manager, buffers
 from jitalloc.pools.checksum import checksum
 from jitalloc.pools.transfer import Calls, Mapped
@@ -54,7 +54,7 @@ def test_calls_take_over_on_request_and_where_a_mapping_cannot_be_filled(
     tmp_path, monkeypatch, why
 ):
     if why == "an old kernel":
-        monkeypatch.setattr(scratch, "_MADV_POPULATE_READ", 9999)
+        monkeypatch.setattr(mappings, "_MADV_POPULATE_READ", 9999)
     manager = Manager(True, tmp_path, memmap=why != "the option")
     manager.weight_pool.request("w", 4, exec_order=[0])
     manager.allocate()
