@@ -81,9 +81,8 @@ class MemmapAllocator(CountingAllocator):
                 return mappings.map_file(file, size)
         except OSError as error:
             if error.errno in self._SHORTAGES:
-                raise self._refusal(
-                    size, f"{self._folder} has no room ({error.strerror})"
-                ) from None
+                reason = f"{self._folder} has no room ({error.strerror})"
+                raise self._refusal(size, reason) from None
             action = f"make a file of {format_size(size)} in {self._folder}"
             raise scratch.failure(action, error) from error
 

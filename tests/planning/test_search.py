@@ -2,15 +2,12 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 
 import numpy as np
 import pytest
 
 from jitalloc.planning import plan, search, tactics
-from tests.conftest import ROOT
 from tests.planning.problems import (
     NEEDS_A_GAP,
     assert_valid,
@@ -19,6 +16,7 @@ from tests.planning.problems import (
     scattered,
     tiling,
 )
+from tests.processes import python
 
 HARD = scattered(0, 3000, longest=600, largest=1 << 20)
 
@@ -117,7 +115,4 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Thread(target=interrupt, daemon=True).start()
 plan(*HARD, time_limit=float("inf"))
 """
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=300
-    )
-    assert done.returncode == -signal.SIGINT, done.stderr
+    assert "KeyboardInterrupt" in python("-c", script, status=-signal.SIGINT).stderr
