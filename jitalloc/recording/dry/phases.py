@@ -30,7 +30,7 @@ class Phases:
         self._thread = threading.get_ident()
         self._in_module = False
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The step that was in progress when each optimizer last returned."""
+        """The step that was in progress when each living optimizer last returned."""
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.nn.Module, "__call__", self._call_module)
@@ -94,7 +94,7 @@ class Phases:
         for state in optimizer.state.values():
             label(state.values() if isinstance(state, dict) else [state], "optimizer", self._log)
         # Of several optimizers in one loop, only the first ends a step.
-        ends_step = self._steps.get(optimizer, 0) == log.step
+        ends_step = not self._steps or self._steps.get(optimizer) == log.step
         self._steps[optimizer] = log.step + 1 if ends_step else log.step
         if ends_step:
             log.step += 1
