@@ -41,6 +41,7 @@ RUN_BACKWARD = _attribute("torch:autograd._engine_run_backward")
 GROUP_BY_DEVICE = _attribute("torch:_C._group_tensors_by_device_and_dtype")
 TRUNCATED_NORMAL = _attribute("torch:nn.init._no_grad_trunc_normal_")
 CONVERT_MODULE = _attribute("torch:nn.Module._apply")
+RESTORE_LOCATION = _attribute("torch:serialization.default_restore_location")
 MEMORY_HISTORY = [
     _attribute(f"torch:cuda.memory.{name}") for name in ("_record_memory_history", "_dump_snapshot")
 ]

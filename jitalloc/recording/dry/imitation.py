@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jitalloc.recording.dry import hooks
+from jitalloc.recording.dry import hooks, serialization
 from jitalloc.recording.dry.cuda import composites, runtime
 from jitalloc.recording.dry.cuda.autocast import Autocast
 from jitalloc.recording.dry.functions import Functions
@@ -28,6 +28,7 @@ def imitate_gpu(log: Log, workspace: int, on_step: Callable[[], None]) -> Iterat
         composites.install(patches)
         Autocast().install(patches)
         runtime.install(patches, log)
+        serialization.install(patches, log)
         Phases(log, functions, operators, on_step).install(patches)
         try:
             with functions, operators:

@@ -225,17 +225,6 @@ def test_large_weights_are_not_initialised_but_data_is(torch):
     del model
 
 
-def test_a_checkpoint_is_not_replaced_by_tensors_with_no_values(torch, tmp_path):
-    path = tmp_path / "model.pt"
-    with dry_run() as run:
-        torch.save({"weight": torch.arange(3)}, path)
-        loaded = torch.load(path, map_location="cuda")
-        assert loaded["weight"].is_cuda
-        torch.save({"state": [loaded["weight"] * 2.0]}, path)
-    assert torch.load(path)["weight"].tolist() == [0, 1, 2]
-    assert any("torch.save was skipped" in note for note in run.trace.origin.notes)
-
-
 def test_nothing_stays_patched_after_an_exception(torch):
     owners = [torch, torch.cuda, torch.accelerator, torch.Tensor, torch.nn.Module, torch.autograd]
     owners += [torch.nn.init, torch._C, torch.autograd.graph.saved_tensors_hooks]
@@ -320,10 +309,11 @@ def test_gpu_work_on_another_thread_is_refused_or_noted(torch):
 def test_a_later_optimizer_goes_on_counting_steps(torch):
     def job():
         model = small_model(torch).cuda()
-        train(torch, model, steps=3)
-        train(torch, model, steps=3)
+        for steps in (3, 1, 2):
+            train(torch, model, steps)
 
-    assert traced(job)["step"].max() >= 5
+    trace = traced(job)
+    assert trace["step"][trace.size == 32 * 10 * 4].tolist() == [0, 1, 2, 3, 4, 5]
 
 
 def test_moves_and_reads_work_in_inference_mode(torch):

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import io
-import pickle
 from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -12,10 +10,10 @@ from typing import Any
 import torch
 
 from jitalloc.recording.dry import hooks
-from jitalloc.recording.dry.host import LARGE, is_hollow, predates_dry_run
+from jitalloc.recording.dry.host import LARGE, predates_dry_run
 from jitalloc.recording.dry.log import Log, refusal
 from jitalloc.recording.dry.patches import Patches
-from jitalloc.recording.dry.storages import CUDA, META, on_gpu
+from jitalloc.recording.dry.storages import CUDA, META
 from jitalloc.support.cards import CARDS
 
 _CARD = "A100-80GB"
@@ -37,7 +35,6 @@ _RETURN_VALUES = {
 _STREAMS = "The job uses several streams, and the trace has one. Real streams do not share blocks."
 _COMPILE = "torch.compile was skipped. Compiled code fuses operators, and often needs less memory."
 _FRACTION = "set_per_process_memory_fraction was skipped: give that share as the capacity."
-_SAVE = "torch.save was skipped for tensors that have no values, so that no checkpoint is replaced."
 
 
 class _Idle(contextlib.nullcontext[None]):
@@ -79,8 +76,6 @@ def install(patches: Patches, log: Log) -> None:
     for place in hooks.MEMORY_HISTORY:
         patches.always_return(*place, None)
     patches.wrap(torch, "compile", functools.partial(_compile, log))
-    patches.wrap(torch, "save", functools.partial(_save, log))
-    patches.wrap(torch, "load", _load)
     patches.wrap(torch.nn.DataParallel, "forward", _on_one_gpu)
 
 
@@ -177,30 +172,3 @@ def _compile(log: Log, original: Any, model: Any = None, **options: Any) -> Any:
 def _on_one_gpu(original: Any, parallel: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = hooks.map_only(torch.Tensor, lambda tensor: tensor.to(CUDA), (args, kwargs))
     return parallel.module(*args, **kwargs)
-
-
-def _save(log: Log, original: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
-    lacks_values = []
-
-    class Finder(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, torch.Tensor):
-                return None
-            lacks_values.append(on_gpu(value) or is_hollow(value))
-            return 0
-
-    with hooks.without_function_modes():
-        Finder(io.BytesIO()).dump(obj)
-    if any(lacks_values):
-        log.note(_SAVE)
-    else:
-        original(obj, *args, **kwargs)
-
-
-def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not str(map_location).startswith("cuda"):
-        return original(f, map_location, *args, **kwargs)
-    loaded = original(f, "cpu", *args, **kwargs)
-    if isinstance(loaded, torch.nn.Module):
-        return loaded.to(map_location)
-    return hooks.map_only(torch.Tensor, lambda tensor: tensor.to(map_location), loaded)
