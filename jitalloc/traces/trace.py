@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from jitalloc.engine.ops import OP_NAMES
 from jitalloc.errors import ArgumentError, TraceError
+from jitalloc.support.arguments import whole_number
 from jitalloc.support.text import printable
 from jitalloc.traces.allocations import allocation_table, category_codes
 from jitalloc.traces.chunk import Chunk, Linker
@@ -20,7 +21,7 @@ from jitalloc.traces.origin import Frame, Origin
 from jitalloc.traces.reshape.join import Concatenation, Interleaving
 from jitalloc.traces.reshape.recipe import Recipe, Source
 from jitalloc.traces.reshape.repeat import Repetition
-from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, joined
+from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, has_stacks, joined
 from jitalloc.traces.reshape.select import Rescaled, Without, choose
 from jitalloc.traces.reshape.summary import Summary, summarise
 from jitalloc.traces.reshape.window import Window
@@ -162,7 +163,7 @@ class Trace(_Data["Trace"], Chunk):
             )
         except (TypeError, ValueError):
             raise TraceError("trace: a stack is a sequence of (filename, line, name)") from None
-        self._fill(Linker(Places()).link(columns), Origin(stacks=frames))
+        self._fill(Linker(Places()).link(columns), Origin(stacks=frames or ((),)))
 
     def _fill(self, chunk: Chunk, origin: Origin) -> "Trace":
         check_stacks(chunk, origin)
@@ -216,7 +217,7 @@ class Stream(_Data["Stream"]):
             raise ArgumentError(f"a Stream needs an iterable of chunks, not {chunks!r}")
         self._chunks = chunks
         self._read = self._had_chunks = False
-        self.events = events
+        self.events = None if events is None else whole_number(events, "events")
         """The number of events, if it is known beforehand."""
         self.origin = Origin(source="stream")
         self._stacks = StackTable()
@@ -247,8 +248,8 @@ class Stream(_Data["Stream"]):
         if isinstance(table, Chunk):
             columns: dict[str, Any] = columns_in(table)
             owner = table if isinstance(table, Trace) else self._chunks
-            has_stacks = "stack" in columns and isinstance(owner, Events)
-            columns["stack"] = self._adopt_stacks(owner)[table["stack"]] if has_stacks else None
+            is_known = isinstance(owner, Events) and has_stacks(table, owner.origin)
+            columns["stack"] = self._adopt_stacks(owner)[table["stack"]] if is_known else None
             return columns
         if not is_table(table):
             raise TraceError(f"a chunk must be a table of columns, not a {type(table).__name__}")

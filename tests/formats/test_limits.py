@@ -5,7 +5,7 @@ import pytest
 
 import jitalloc as ja
 from jitalloc.formats.tables import parquet
-from tests.formats.common import everything, refusal
+from tests.formats.common import refusal
 
 
 def test_a_tiny_parquet_file_of_very_many_rows_is_refused_but_can_be_streamed(tmp_path):
@@ -32,10 +32,3 @@ def test_a_parquet_value_that_unpacks_past_the_limit_is_refused(tmp_path, monkey
 @pytest.mark.parametrize("trace", ["op,id,size\nalloc,1,8\n", "= Start\n+ 0x10 0x8\n"])
 def test_a_trace_that_begins_too_late_names_the_limit(trace):
     assert "limits: the first 64 KiB" in refusal("some other output\n" * 4000 + trace)
-
-
-def test_an_origin_shows_its_long_parts_as_counts():
-    text = repr(everything().origin)
-    assert "device='cuda:1', stacks=<3>" in text
-    assert "system_calls=<2>" in text
-    assert "train.py" not in text

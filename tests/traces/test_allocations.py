@@ -39,6 +39,10 @@ def test_live_at_gives_the_blocks_live_after_that_many_events(event):
     assert trace.allocations(live_at=event)["event"].to_pylist() == live
 
 
+def test_a_trace_that_is_given_no_stacks_has_empty_sources():
+    assert trace_of("a=8", stacks=[]).allocations()["source"].to_pylist() == [""]
+
+
 def test_an_empty_trace_has_no_rows():
     assert len(ja.Trace([], [], []).allocations()) == 0
 

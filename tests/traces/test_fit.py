@@ -45,7 +45,8 @@ def test_each_size_keeps_its_own_lifetime_and_lasting_blocks_are_made_once():
 def test_a_fitted_workload_is_seeded_and_keeps_the_allocator():
     trace = ja.read_trace(ROOT / "tests" / "data" / "traces" / "bfc.log")
     workload = ja.workloads.like(trace, 2000, seed=1)
-    sizes = workload.load().size.tolist()
+    made = workload.load()
+    sizes = ja.Trace(made.op, made.id, made.size).size.tolist()  # which refuses unpaired events
     assert pickle.loads(pickle.dumps(workload)).load().size.tolist() == sizes
     assert workload.with_seed(2).load().size.tolist() != sizes
     assert ja.simulate(workload.with_seed(2)).policy.name == "bfc"

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import jitalloc as ja
+from jitalloc.traces.origin import FAILURE, Origin, Recording
 from tests.events import trace_of
+from tests.formats.common import changes
 from tests.traces.samples import OLD, births, in_chunks, levels, rows_of, sample, uses_of
 
 
@@ -69,6 +71,38 @@ def test_tenants_do_not_share_private_pools():
     pools = trace.interleave(trace)["pool"].tolist()
     assert pools[:3] == [0, 0, 1]
     assert pools[3] > 1
+
+
+def test_traces_that_are_joined_twice_do_not_share_private_pools():
+    trace = trace_of("a=1 b=1", pool=[1, 2])
+    for made in (trace.interleave(trace).interleave(trace), trace.concat(trace.concat(trace))):
+        assert len(set(made["pool"][made.op == 0].tolist()) - {0}) == 6
+
+
+@pytest.mark.parametrize("by", ["events", "time"])
+def test_no_other_tenant_comes_between_the_two_events_of_a_realloc(by):
+    def tenant(size):
+        columns = {"op": [0, 1, 0, 1], "id": [1] * 4, "size": [size, 0, 2 * size, 0]}
+        return ja.read_trace(columns | {"call": [0, 2, 2, 0], "time": [0, 1, 2, 3]})
+
+    one, other = tenant(1), tenant(10)
+    streams = [in_chunks(one, n).interleave(in_chunks(other, n), by=by) for n in (1, 2, 3)]
+    for made in (one.interleave(other, by=by), *(stream.load() for stream in streams)):
+        assert changes(made) == [1, 10, -1, 2, -10, 20, -2, -20]
+
+
+def test_a_join_counts_the_survived_failures_of_every_trace():
+    trace = trace_of("survived=100 fatal=50")
+    failures = np.array([(0, -1), (1, -1)], FAILURE)
+    trace.origin = Origin(recording=Recording("torch-caching", failures=failures))
+    notes = trace.concat(trace, trace).origin.notes
+    assert [note[-11:] for note in notes if "survived" in note] == ["0 bytes: 3."]
+
+
+def test_a_first_stack_that_has_frames_is_kept_by_a_join_and_by_a_stream():
+    trace = trace_of("a=8", stack=[0], stacks=[[("a.py", 1, "f")]])
+    assert trace.concat(trace).allocations()["source"].to_pylist() == ["a.py:1 in f"] * 2
+    assert ja.Stream([trace]).allocations()["source"].to_pylist() == ["a.py:1 in f"]
 
 
 def test_what_cannot_be_joined_is_refused():

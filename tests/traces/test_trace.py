@@ -153,11 +153,6 @@ def test_categories_steps_and_uses_survive_parquet(tmp_path):
         assemble(columns | {"category": [6, 0]}, origin)
 
 
-def test_a_stream_of_dicts_honours_the_names_that_a_table_does():
-    table = {"Operation": ["alloc"], "block_id": [1], "bytes": [8], "stream_id": [7]}
-    assert ja.Stream([table]).load().stream.tolist() == [7]
-
-
 @pytest.mark.parametrize("given", [list, iter])
 def test_a_stream_of_traces_keeps_the_stacks_of_each(tmp_path, given):
     def made(line):
@@ -186,3 +181,16 @@ def test_write_keeps_a_file_that_is_no_trace_unless_told_to_overwrite(tmp_path):
     assert path.read_text() == "step,loss\n1,0.5\n"
     trace.write(path, overwrite=True)
     assert ja.read_trace(path).size.tolist() == [8]
+
+
+def test_an_origin_shows_its_long_parts_as_counts():
+    text = repr(everything().origin)
+    assert "device='cuda:1', stacks=<3>" in text
+    assert "system_calls=<2>" in text
+    assert "train.py" not in text
+
+
+@pytest.mark.parametrize("events", [-1, "many"])
+def test_the_length_of_a_stream_is_a_whole_number(events):
+    with pytest.raises(ja.ArgumentError, match="events must be a whole number"):
+        ja.Stream([], events)

@@ -16,8 +16,8 @@ MAKERS += [
 @pytest.mark.parametrize("make", MAKERS)
 def test_a_workload_is_a_valid_trace_that_its_seed_decides(make):
     stream = make(300_001, 1)
-    trace = stream.load()  # loading checks that each free has its allocation
-    assert (len(trace), trace.origin.repairs) == (300_001, {})
+    trace = stream.load()
+    assert len(ja.Trace(trace.op, trace.id, trace.size)) == 300_001  # which refuses unpaired events
     assert max(map(len, stream)) < 200_000
     assert np.array_equal(pickle.loads(pickle.dumps(stream)).load().size, trace.size)
     assert np.array_equal(make(999, 1).load().size, trace.size[:999])
@@ -59,7 +59,9 @@ def test_a_billion_events_cost_nothing_until_they_are_read():
         lambda: workloads.training(-1),
         lambda: workloads.training(10, seed="x"),
         lambda: workloads.training(sequence=(9, 2)),
+        lambda: workloads.training(sequence=(1, (2, 3))),
         lambda: workloads.steady(live=0),
+        lambda: workloads.steady(sizes=5),
         lambda: workloads.synthetic(size=-5, lifetime=1),
         lambda: workloads.synthetic(size=[], lifetime=1),
         lambda: workloads.synthetic(size=1, lifetime=float("nan")),

@@ -1,7 +1,7 @@
 """An `Origin` as JSON, for the footer of a Parquet file."""
 
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ from jitalloc.traces.origin import Frame, Origin, Recording
 from jitalloc.units import MAX_SIZE
 
 ROWS_CHANGED = "dropped recordings, since the rows have changed since jitalloc wrote them"
+USES_DROPPED = "dropped uses of blocks, since the rows have changed since jitalloc wrote them"
 
 
 def _plain(value: Any) -> Any:
@@ -46,11 +47,11 @@ def decode_origin(text: bytes, source: str, events: int) -> Origin:
             _fields(Origin(), {name: data[name] for name in data.keys() - made.keys()}) | made
         )
         known["format"] = known.get("format") or "parquet"
-        if recording and data["events"] != events:
-            known |= {"recording": None, "repairs": {**known.get("repairs", {}), ROWS_CHANGED: 1}}
-        elif recording:
-            _check(recording, events)
-        return Origin(**known)
+        origin = Origin(**known)
+        if data["events"] != events:
+            return _without_event_numbers(origin)
+        _check(origin, events)
+        return origin
     except (
         msgspec.MsgspecError,
         AttributeError,
@@ -84,9 +85,19 @@ def _array(value: Any, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.rec.fromarrays(columns, dtype=dtype)).view(dtype)
 
 
-def _check(recording: Recording, events: int) -> None:
+def _without_event_numbers(origin: Origin) -> Origin:
+    """The origin less the parts that refer to events by number, which are counted as repairs."""
+    dropped = {ROWS_CHANGED: 1 if origin.recording else 0, USES_DROPPED: len(origin.uses)}
+    repairs = {**origin.repairs, **{what: count for what, count in dropped.items() if count}}
+    return replace(origin, recording=None, uses=origin.uses[:0], repairs=repairs)
+
+
+def _check(origin: Origin, events: int) -> None:
+    recording = origin.recording or Recording("")
     calls = recording.system_calls
     for name, values, least, most in (
+        ("use", origin.uses["event"], 0, events),
+        ("use", origin.uses["allocation"], 0, events - 1),
         ("system call", calls["event"], 0, events),
         ("system call", calls["change"], -MAX_SIZE, MAX_SIZE),
         ("failure", recording.failures["event"], 0, events - 1),

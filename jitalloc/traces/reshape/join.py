@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitalloc.engine.ops import OP_ALLOC, OP_FREE, REALLOC
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.support.arguments import whole_number
 from jitalloc.traces.chunk import Chunk, Linker
@@ -15,14 +16,26 @@ from jitalloc.traces.reshape.recipe import (
     Part,
     Recipe,
     Source,
+    allocator_of,
+    counted,
     known_length,
     read,
     reshaped,
+    survived_notes,
 )
-from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, frees_of, joined, take
+from jitalloc.traces.reshape.rows import (
+    StackTable,
+    changed,
+    columns_in,
+    frees_of,
+    has_stacks,
+    joined,
+    take,
+)
 from jitalloc.traces.reshape.window import live_after
 
-_POOLS_EACH = 1 << 32
+_BEFORE_ALL = -1
+"""The turn of the blocks that are older than their trace."""
 
 
 class _Join(Recipe):
@@ -49,13 +62,14 @@ class _Join(Recipe):
         return self._numbers[number]
 
     def _read(self, number: int) -> Iterator[Part]:
-        first = 0
-        for chunk in filter(len, read(self.sources[number])):
-            own = {"id": chunk.links.slot.astype(np.int64) * len(self.sources) + number}
-            if "stack" in chunk.columns:
+        source, count, first = self.sources[number], len(self.sources), 0
+        for chunk in filter(len, read(source)):
+            own = {"id": chunk.links.slot.astype(np.int64) * count + number}
+            if has_stacks(chunk, source.origin):
                 own["stack"] = self._stack_numbers(number)[chunk["stack"]]
             if "pool" in chunk.columns:
-                own["pool"] = chunk["pool"] + (chunk["pool"] > 0) * (number * _POOLS_EACH)
+                pool = chunk["pool"]
+                own["pool"] = np.where(pool > 0, (pool - 1) * count + number + 1, 0)
             yield Part(changed(chunk, own), first + np.arange(len(chunk)), number)
             first += len(chunk)
 
@@ -66,7 +80,7 @@ class _Join(Recipe):
 
     def origin(self) -> Origin:
         origins = [source.origin for source in self.sources]
-        recorded = [origin.recording for origin in origins if origin.recording]
+        recorded = list(filter(None, map(allocator_of, origins)))
         notes = list(dict.fromkeys(note for origin in origins for note in origin.remarks()))
         if len({repr((each.allocator, sorted(each.settings.items()))) for each in recorded}) > 1:
             notes.append("The traces' allocators or settings differ; the first one's are kept.")
@@ -80,7 +94,7 @@ class _Join(Recipe):
             agreed("format"),
             agreed("device"),
             recording=recorded[0] if recorded else None,
-            notes=tuple(notes),
+            notes=(*notes, *survived_notes(*origins)),
             framework=agreed("framework"),
         )
         return reshaped(shared, self.note(), self.start_blocks(), self.uses())
@@ -112,7 +126,8 @@ class Concatenation(_Join):
 
     def note(self) -> str:
         fate = "stay live" if self._keep else "are freed before the next begins"
-        return f"{len(self.sources)} traces run in turn. The blocks that each leaves {fate}."
+        traces = counted(len(self.sources), "trace")
+        return f"This is {traces}, one after another. The blocks that each leaves {fate}."
 
     def events(self) -> int | None:
         return super().events() if self._keep else None
@@ -157,17 +172,21 @@ class Interleaving(_Join):
         self._by_time, self._burst = by == "time", whole_number(burst, "burst", 1)
 
     def note(self) -> str:
-        unit = "microseconds" if self._by_time else "events"
-        return f"{len(self.sources)} traces share a device, in turns of {unit}: {self._burst:,}."
+        turn = counted(self._burst, "microsecond" if self._by_time else "event")
+        return f"This is {counted(len(self.sources), 'trace')} on one device, in turns of {turn}."
 
     def start_blocks(self) -> np.ndarray:
         recordings = filter(None, (source.origin.recording for source in self.sources))
         return np.concatenate([np.empty(0, np.int64), *(each.start_blocks for each in recordings)])
 
     def _turns(self, number: int) -> Iterator[_Waiting]:
-        """Blocks that are older than their trace come before every turn."""
+        """Blocks that are older than their trace come before every turn.
+
+        A realloc's allocation takes the turn of its free, so that no other event separates them.
+        """
         origin = self.sources[number].origin
         old, clock, latest = origin.old_blocks, _Clock("time", 0), 0
+        last_turn, last_began_realloc = _BEFORE_ALL, False
         for chunk, event, _ in self._read(number):
             due = event - old
             if self._by_time:
@@ -177,7 +196,15 @@ class Interleaving(_Join):
                     raise ArgumentError(f"{origin.source} has no times to interleave it by")
                 due = np.maximum.accumulate(np.maximum(chunk["time"], latest))
                 latest = int(due[-1])
-            yield _Waiting(chunk, event, np.where(event < old, -1, due // self._burst))
+            turn = np.where(event < old, _BEFORE_ALL, due // self._burst)
+            if "call" in chunk.columns:
+                is_realloc = chunk["call"] == REALLOC
+                begins = np.append(last_began_realloc, is_realloc & (chunk.op == OP_FREE))
+                ends = begins[:-1] & is_realloc & (chunk.op == OP_ALLOC)
+                turn = np.where(ends, np.append(last_turn, turn[:-1]), turn)
+            last_turn = turn[-1]
+            last_began_realloc = chunk["call"][-1] == REALLOC and chunk.op[-1] == OP_FREE
+            yield _Waiting(chunk, event, turn)
 
     def parts(self) -> Iterator[Part]:
         readers = [self._turns(number) for number in range(len(self.sources))]

@@ -137,9 +137,19 @@ def reshaped(origin: Origin, note: str, start_blocks: np.ndarray, uses: np.ndarr
     if recording:
         recording = replace(recording, start_blocks=start_blocks)
         notes += [] if NO_ADDRESSES in notes else [NO_ADDRESSES]
-    if survived := len(_survived(origin)):
-        notes.append(f"Failed requests that the program survived now ask for 0 bytes: {survived}.")
-    return replace(origin, recording=recording, notes=tuple(notes), uses=uses)
+    return replace(origin, recording=recording, notes=(*notes, *survived_notes(origin)), uses=uses)
+
+
+def survived_notes(*origins: Origin) -> list[str]:
+    """The note on the requests that `read` changes in these traces, if it changes any."""
+    count = sum(len(_survived(origin)) for origin in origins)
+    note = f"Failed requests that the program survived now ask for 0 bytes: {count:,}."
+    return [note] if count else []
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 trace` or `2 traces`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class _Delays:

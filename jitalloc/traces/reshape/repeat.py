@@ -13,7 +13,7 @@ from jitalloc.traces.columns import Places
 from jitalloc.traces.cycle import Cycle
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
 from jitalloc.traces.origin import UNKNOWN, Origin
-from jitalloc.traces.reshape.recipe import Recipe, Source, read, reshaped
+from jitalloc.traces.reshape.recipe import Recipe, Source, counted, read, reshaped
 from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, take
 from jitalloc.units import format_size
 
@@ -127,11 +127,11 @@ class Repetition(Recipe):
         return len(self.period.first) + (self.count - 1) * self.period.length
 
     def note(self) -> str:
-        words, extra = f"The trace runs {self.count:,} times.", self.period.extra_bytes
+        words, extra = f"The trace runs {counted(self.count, 'time')}.", self.period.extra_bytes
         if not extra or self.count == 1:
             return words
-        fate = "stays live" if self._keep else "is freed before the next; keep=True keeps it"
-        return f"{words} Each time leaves {format_size(extra)} of new blocks, which {fate}."
+        fate = "stay live" if self._keep else "are freed before the next; keep=True keeps them"
+        return f"{words} Each run leaves {format_size(extra)} of new blocks, which {fate}."
 
     def chunks(self) -> Iterator[Chunk]:
         linker, period = Linker(Places(self.sources[0].origin.source)), self.period

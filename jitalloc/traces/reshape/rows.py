@@ -8,11 +8,16 @@ from jitalloc.engine.ops import OP_FREE
 from jitalloc.traces.chunk import Chunk, Linker, Links
 from jitalloc.traces.column_names import EVENT
 from jitalloc.traces.columns import Places
-from jitalloc.traces.origin import Stack
+from jitalloc.traces.origin import Origin, Stack
 
 
 def columns_in(chunk: Chunk) -> dict[str, np.ndarray]:
     return {name: chunk[name] for name in chunk.columns}
+
+
+def has_stacks(chunk: Chunk, origin: Origin) -> bool:
+    """A `stack` column of zeros is not stored, yet a user's stack 0 may have frames."""
+    return "stack" in chunk.columns or bool(origin.stacks[0])
 
 
 def take(chunk: Chunk, rows: np.ndarray | slice) -> Chunk:

@@ -81,8 +81,15 @@ def choose(mask: Any, source: Any, category: Any) -> Choice:
 
 
 def _booleans(mask: Any) -> np.ndarray:
-    """A null, which Arrow and Polars give for a comparison with a null, chooses nothing."""
-    values = np.array(mask.fill_null(False) if hasattr(mask, "fill_null") else mask)
+    """A null, which tables give for a comparison with a null, chooses nothing."""
+    if hasattr(mask, "fill_null"):  # Arrow and Polars
+        mask = mask.fill_null(False)
+    elif str(getattr(mask, "dtype", "")) in ("boolean", "bool[pyarrow]"):  # pandas
+        mask = mask.to_numpy(bool, na_value=False)
+    try:
+        values = np.array(mask)
+    except ValueError:  # lists of unequal lengths
+        values = np.empty(())
     if values.ndim != 1 or (values.dtype != bool and len(values)):
         raise ArgumentError(
             "a mask is a true or false for each row of allocations(); "
@@ -173,7 +180,7 @@ class Rescaled(Recipe):
         self._factor, self._choice = float(number), choice
 
     def note(self) -> str:
-        return f"In this trace {self._choice} are {self._factor:g} times their first size."
+        return f"In this trace {self._choice} are {self._factor:g} times their original size."
 
     def events(self) -> int | None:
         return known_length(self.sources[0])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jitalloc.errors import ArgumentError
-from jitalloc.support.arguments import whole_number
+from jitalloc.support.arguments import listed, whole_number
 from jitalloc.traces.chunk import Chunk, Links
 from jitalloc.traces.cycle import Cycle, Cyclic
 from jitalloc.traces.origin import Origin
@@ -135,7 +135,7 @@ def _churn(name: str, events: int, seed: int, live: int, sizes: Distribution) ->
 
 
 def _log_uniform(sizes: tuple[Size, Size]) -> Distribution:
-    least, most = _span("sizes", tuple(parse_size(size) for size in sizes), most=MAX_SIZE)
+    least, most = _span("sizes", tuple(map(parse_size, _pair("sizes", sizes))), most=MAX_SIZE)
     return partial(_draw_log_uniform, least, most)
 
 
@@ -143,9 +143,14 @@ def _draw_log_uniform(least: int, most: int, rng: np.random.Generator, count: in
     return np.exp(rng.uniform(np.log(least), np.log(most), count)).clip(least, most)
 
 
-def _span(name: str, pair: Any, most: int) -> tuple[int, int]:
-    if np.shape(pair) != (2,):
-        raise ArgumentError(f"{name} must be a pair (least, most), not {pair!r}")
+def _pair(name: str, given: Any) -> list[Any]:
+    if len(pair := listed(given)) != 2:
+        raise ArgumentError(f"{name} must be a pair (least, most), not {given!r}")
+    return pair
+
+
+def _span(name: str, given: Any, most: int) -> tuple[int, int]:
+    pair = _pair(name, given)
     least = whole_number(pair[0], f"the least of {name}", 1, most)
     return least, whole_number(pair[1], f"the most of {name}", least, most)
 

@@ -21,6 +21,7 @@ from tests.formats.snapshot.writer import (
     segment,
     snapshot,
 )
+from tests.traces.pytorch import import_torch
 
 CASES = DATA.parent / "cases" / "answers"
 
@@ -94,11 +95,13 @@ def test_a_page_of_profile_plot_that_starts_with_a_free_is_known(allocates):
 
 @pytest.mark.parametrize("first", [0, 150])
 def test_a_page_without_freed_blocks_says_so(first):
-    viewer = pytest.importorskip("torch.cuda._memory_viz")
+    import_torch()
+    from torch.cuda._memory_viz import trace_plot
+
     job = Job(1)
     data = job.snapshot(min(at for at in job.states if at >= first))
     for filtered in (False, True):
-        html = viewer.trace_plot(copy.deepcopy(data), filter_freed=filtered)
+        html = trace_plot(copy.deepcopy(data), filter_freed=filtered)
         origin = read_bytes(html.encode()).origin
         assert ("filter_freed" in origin.recording.missing) == filtered
         assert (FILTERED in origin.notes) == filtered

@@ -7,7 +7,7 @@ import pytest
 
 import jitalloc as ja
 from jitalloc.formats.tables import batches
-from jitalloc.formats.tables.origin_json import ROWS_CHANGED
+from jitalloc.formats.tables.origin_json import ROWS_CHANGED, USES_DROPPED
 from tests.formats.common import DATA, events, everything, plain, read, refusal
 
 VERSION_1 = DATA / "version-1.parquet"
@@ -71,9 +71,22 @@ def test_a_recording_is_dropped_when_another_tool_has_removed_rows():
     assert (len(trace), trace.origin.recording, trace.origin.repairs[ROWS_CHANGED]) == (2, None, 1)
 
 
+def with_use(event, allocation):
+    uses = {"event": [event], "allocation": [allocation], "written": [True]}
+    return lambda origin: origin.update(uses=uses)
+
+
+def test_uses_are_dropped_when_another_tool_has_removed_rows():
+    assert len(read(rewritten(change=with_use(4, 3))).origin.uses) == 1
+    origin = read(rewritten(change=with_use(4, 3), rows=2)).origin
+    assert (len(origin.uses), origin.repairs[USES_DROPPED]) == (0, 1)
+
+
 @pytest.mark.parametrize(
     "change",
     [
+        with_use(6, 3),
+        with_use(4, 5),
         lambda origin: origin.pop("frames"),
         lambda origin: origin.update(stacks=[[], [-1], [0]]),
         lambda origin: origin.update(notes=[3]),
