@@ -1,4 +1,4 @@
-"""A file that is being written, and that a killed process does not leave behind for good.
+"""Drafts: files that are being written, and that are removed if their writer is killed.
 
 On Linux a draft has no name until it is complete. Elsewhere, and on file systems that cannot do
 that, it is a hidden `.part` file which its writer keeps locked, and which a later write removes if
@@ -55,7 +55,7 @@ def _open_nameless(folder: str) -> IO[bytes] | None:
 
 
 def _lock(file: IO[bytes]) -> bool:
-    """Whether the lock was got. Windows needs none, since it cannot remove an open file."""
+    """Whether the file is now locked. Windows needs none, since it cannot remove an open file."""
     if sys.platform != "win32":
         import fcntl
 

@@ -46,7 +46,7 @@ def refuse_other_kind(path: str | os.PathLike[str], kind: Kind, overwrite: bool)
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A new file that replaces `path` when the block ends. After an exception it is deleted.
 
-    Callers first see to it, as with `refuse_other_kind`, that what is at `path` may be lost.
+    It replaces a file of any kind, so callers check first, as with `refuse_other_kind`.
     """
     target = os.path.realpath(path_of(path))
     try:

@@ -4,7 +4,6 @@ import codecs
 import io
 import json
 import os
-import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,13 +13,14 @@ from typing import IO, Any, cast
 
 from jitalloc.errors import ArgumentError, FileError, OutOfMemory, TraceError
 from jitalloc.files.compression import NotOneFile, Opener, unpacker
+from jitalloc.files.streams import FilePart, IteratorStream, read_all
+from jitalloc.files.text import MAX_LINE, decode, has_long_line, unix_lines, without_marks
 from jitalloc.units import GiB, KiB, MiB, format_size
 
 MAX_BYTES = 64 * GiB
 """The largest file, once unpacked, that is read into memory."""
 MAX_PIPED = 2 * GiB
 """The most that is taken from a pipe or a device, which may never end."""
-MAX_LINE = 4 * MiB
 MAX_LAYERS = 3
 """The most compressions, one inside another."""
 MAX_RATIO, ANY_RATIO_UP_TO = 500, 128 * MiB
@@ -29,7 +29,7 @@ HEAD_BYTES = 64 * KiB
 SEARCH_BYTES = 256 * MiB
 """How far into a log the first line of an allocator is looked for."""
 
-_TAR_MARKS = (b"ustar\x0000", b"ustar  \0")
+_TAR_MAGIC, _TAR_MAGIC_AT = (b"ustar\x0000", b"ustar  \0"), 257
 
 
 class NotATrace(TraceError):
@@ -48,7 +48,7 @@ class Source:
         """`name` is for messages. The default is the last part of the file's path."""
         self._limit = limit
         self._layers: list[Opener] = []
-        self._tried = False
+        self._is_size_checked = False
         is_path = isinstance(file, str | os.PathLike)
         if not is_path and not hasattr(file, "read"):
             raise ArgumentError(
@@ -93,7 +93,7 @@ class Source:
             with self.open() as stream:
                 self.head: bytes = stream.read(HEAD_BYTES)
             layer = unpacker(self.head)
-            if self.head.startswith(_TAR_MARKS, 257):
+            if self.head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
                 raise self.not_a_trace("it is a tar archive: take the trace out of it first")
             if layer is None:
                 return
@@ -150,26 +150,28 @@ class Source:
 
     def open(self) -> IO[bytes]:
         """A new stream of the unpacked bytes. It can seek only if nothing was packed."""
-        window = _Window(self._file, self.name, self._start, self.packed_size)
-        stream: Any = io.BufferedReader(window)
+        file = FilePart(self._file, self.name, self._start, self.packed_size)
+        stream: Any = io.BufferedReader(file)
         for layer in self._layers:
-            stream = io.BufferedReader(_Pulled(self._unpack(layer, stream, window)), HEAD_BYTES)
+            stream = io.BufferedReader(
+                IteratorStream(self._unpack(layer, stream, file)), HEAD_BYTES
+            )
         return stream
 
-    def _unpack(self, layer: Opener, packed: IO[bytes], window: "_Window") -> Iterator[bytes]:
+    def _unpack(self, layer: Opener, packed: IO[bytes], file: FilePart) -> Iterator[bytes]:
         size = 0
         try:
             with layer(packed) as stream:
                 while data := stream.read(4 * HEAD_BYTES):
                     size += len(data)
                     self._check_size(size)
-                    if size > ANY_RATIO_UP_TO + MAX_RATIO * window.consumed:
+                    if size > ANY_RATIO_UP_TO + MAX_RATIO * file.consumed:
                         raise self.error(
                             f"it unpacks to more than the limit of {MAX_RATIO} times its size; "
                             "if you trust it, unpack it first"
                         )
-                    if size > max(8 * MiB, MAX_RATIO * window.consumed // 2):
-                        self._try_unpacking()
+                    if size > max(8 * MiB, MAX_RATIO * file.consumed // 2):
+                        self._check_unpacked_size()
                     yield data
         except (TraceError, FileError, MemoryError):
             raise
@@ -181,10 +183,10 @@ class Source:
         except Exception as error:  # each codec has errors of its own
             raise self._damaged(error) from None
 
-    def _try_unpacking(self) -> None:
+    def _check_unpacked_size(self) -> None:
         """Unpack a highly compressed file once, so that a limit refuses it before it is parsed."""
-        if not self._tried:
-            self._tried = True
+        if not self._is_size_checked:
+            self._is_size_checked = True
             with self.open() as stream:
                 while stream.read(MiB):
                     pass
@@ -192,13 +194,7 @@ class Source:
     def read(self) -> bytes:
         """All the unpacked bytes."""
         with self.open() as stream:
-            return _drain(stream) if self._layers else stream.read(self.packed_size)
-
-    def seekable(self) -> IO[bytes]:
-        """Like `open`, but it can always seek: packed data is unpacked to a temporary file."""
-        if not self._layers:
-            return self.open()
-        return open(self.unpacked_path(), "rb")
+            return read_all(stream) if self._layers else stream.read(self.packed_size)
 
     def unpacked_path(self) -> str:
         """A path that holds the unpacked bytes until `close`, for libraries that need one."""
@@ -224,7 +220,7 @@ class Source:
     @cached_property
     def head_text(self) -> str:
         """`head` as text, with `\\n` for every kind of line end."""
-        text = plain(self.head.decode(self.encoding, "backslashreplace"))
+        text = without_marks(self.head.decode(self.encoding, "backslashreplace"))
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
     def open_utf8(self) -> IO[bytes]:
@@ -234,12 +230,12 @@ class Source:
             stream.read(len(codecs.BOM_UTF8))
         elif self.encoding != "utf-8":
             text = codecs.iterdecode(iter(lambda: stream.read(MiB), b""), self.encoding, "replace")
-            return io.BufferedReader(_Pulled(part.encode() for part in text))
+            return io.BufferedReader(IteratorStream(part.encode() for part in text))
         return stream
 
     def read_utf8(self) -> bytes:
         """All of `open_utf8`."""
-        return self.read() if self.encoding == "utf-8" else _drain(self.open_utf8())
+        return self.read() if self.encoding == "utf-8" else read_all(self.open_utf8())
 
     def text(self) -> str:
         """All the text. A byte that is not valid in its encoding appears as an escape."""
@@ -256,7 +252,7 @@ class Source:
                 end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
                 end = end if stream.peek(1) else len(data)
                 data, rest = data[:end], data[end:]
-                if len(rest) > MAX_LINE or _has_long_line(data := _unix_lines(data)):
+                if len(rest) > MAX_LINE or has_long_line(data := unix_lines(data)):
                     raise self.error(f"a line is longer than the limit of {format_size(MAX_LINE)}")
                 if data:
                     yield data
@@ -265,7 +261,7 @@ class Source:
         """Each line with its number, from 1. Only the last line may lack its `\\n`."""
         first = 1
         for block in self.blocks():
-            lines = io.StringIO(plain(decode(block))).readlines()
+            lines = io.StringIO(without_marks(decode(block))).readlines()
             yield from enumerate(lines, first)
             first += len(lines)
 
@@ -280,79 +276,3 @@ def _is_piped(file: Any) -> bool:
         return not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     except (AttributeError, OSError, TypeError, ValueError):  # a file in memory
         return False
-
-
-def decode(data: bytes) -> str:
-    return data.decode(errors="backslashreplace")
-
-
-def plain(text: str) -> str:
-    """Text without colour codes, no-break spaces, or the byte-order marks of joined files."""
-    text = text.replace("\xa0", " ").replace("\ufeff", "")
-    return re.sub(r"\x1b\[[\d;]{0,40}m", "", text) if "\x1b" in text else text
-
-
-def _unix_lines(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
-
-
-def _has_long_line(data: bytes) -> bool:
-    start = 0
-    while len(data) - start > MAX_LINE:
-        start = data.rfind(b"\n", start, start + MAX_LINE + 1) + 1
-        if not start:
-            return True
-    return False
-
-
-def _drain(stream: IO[bytes]) -> bytes:
-    """Everything in a stream, without holding it twice."""
-    whole = io.BytesIO()
-    while data := stream.read(MiB):
-        whole.write(data)
-    return whole.getvalue()
-
-
-class _Window(io.RawIOBase):
-    """A part of a file, with a position of its own. Closing it leaves the file open."""
-
-    def __init__(self, file: Any, name: str, start: int, size: int) -> None:
-        self._name = name
-        self._file, self._start, self._size, self._at = file, start, size, 0
-        self.consumed = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = max(0, (0, self._at, self._size)[whence] + offset)
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            self._file.seek(self._start + self._at)
-            count = self._file.readinto(buffer)
-        except OSError as error:
-            raise FileError(f"cannot read {self._name}: {error.strerror or error}") from None
-        self._at += count
-        self.consumed += count
-        return count
-
-
-class _Pulled(io.RawIOBase):
-    """The stream of the bytes that an iterator yields."""
-
-    def __init__(self, parts: Iterator[bytes]) -> None:
-        self._parts, self._part = parts, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._part = self._part or memoryview(next(self._parts, b""))
-        count = min(len(buffer), len(self._part))
-        buffer[:count], self._part = self._part[:count], self._part[count:]
-        return count

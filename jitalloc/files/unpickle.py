@@ -29,8 +29,9 @@ MIN_CONTAINER = 4
 ) = range(16)  # fmt: skip
 _MARKED = -1
 
-# For each opcode: what it does, the bytes of its argument, whether those count further bytes,
-# and how many values it takes from the stack.
+# For each opcode: what it does, the bytes of its argument, whether that argument is the length of
+# data that follows, and how many values it takes from the stack.
+_DOES, _WIDTH, _IS_LENGTH, _TAKES = range(4)
 _OPCODES = np.zeros((256, 4), np.int64)
 for _names, _row in {
     "GLOBAL STACK_GLOBAL INST OBJ NEWOBJ NEWOBJ_EX REDUCE BUILD": (_CODE, 0, 0, 0),
@@ -88,7 +89,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def load_plain(stream: IO[bytes], source: str) -> Any:
-    """The data in a pickle of protocol 2 to 5, in time and memory that follow its length.
+    """The data in a pickle of protocol 2 to 5, in time and memory proportional to its length.
 
     Raises `TraceError`, naming the byte, as soon as the stream shows anything else.
     """
@@ -123,25 +124,25 @@ def _operands(stack: np.ndarray, depth: int, takes: int) -> int:
     first = depth
     while first > 0 and stack[first - 1] != _MARK and depth - first != takes:
         first -= 1
-    whole = first > 0 if takes == _MARKED else depth - first == takes
-    return first if whole else -1
+    are_there = first > 0 if takes == _MARKED else depth - first == takes
+    return first if are_there else -1
 
 
 @entry
 def _check(data: np.ndarray, state: np.ndarray, stack: np.ndarray, memo: np.ndarray) -> int:
-    """Follow the opcodes from where the last call stopped, with each value's kind in its place."""
+    """Follow the opcodes from where the last call stopped, keeping only each value's kind."""
     at, depth, memos = state[_AT], state[_DEPTH], state[_MEMOS]
     frame_end, run, containers = state[_FRAME_END], state[_RUN], state[_CONTAINERS]
     verdict = _MORE
     while at < len(data):
         opcode = data[at]
-        does, end = _OPCODES[opcode, 0], at + 1 + _OPCODES[opcode, 1]
+        does, end = _OPCODES[opcode, _DOES], at + 1 + _OPCODES[opcode, _WIDTH]
         if end > len(data):
             break
         argument: Any = 0
         for byte in range(end - 1, at, -1):
             argument = argument << 8 | np.int64(data[byte])
-        if _OPCODES[opcode, 2]:
+        if _OPCODES[opcode, _IS_LENGTH]:
             if not 0 <= argument <= MAX_VALUE:
                 verdict = _TOO_LONG
                 break
@@ -164,7 +165,7 @@ def _check(data: np.ndarray, state: np.ndarray, stack: np.ndarray, memo: np.ndar
             memo[memos] = stack[depth - 1]
             memos, run = memos + 1, run + 1
         elif _TUPLE <= does <= _SET:
-            takes = _OPCODES[opcode, 3]
+            takes = _OPCODES[opcode, _TAKES]
             first = _operands(stack, depth, takes)
             if first < 0:
                 verdict = _CORRUPT

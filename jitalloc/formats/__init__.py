@@ -120,14 +120,3 @@ def stream_trace(path: str | os.PathLike[str]) -> Stream:
     The stream can be replayed many times, and pickled for a worker that sees the same file.
     """
     return FileStream(path)
-
-
-def write_trace(trace: Events, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Save as `.parquet`, `.csv` or `.csv.gz`, a chunk at a time.
-
-    The file appears whole or not at all: after an error, what was at `path` is still there. A
-    file there that is not a trace in the same format raises `FileError`, unless `overwrite`.
-    """
-    from jitalloc.formats.writing import write  # imports PyArrow
-
-    write(trace, path, overwrite)

@@ -11,7 +11,7 @@ from jitalloc.traces.trace import Trace
 
 CPU = "cpu"
 HOST = (CPU, "gpu_pinned")
-_LISTED = 16
+_MOST_LISTED = 16
 
 
 class NoEvents(TraceError):
@@ -60,7 +60,7 @@ class Devices(NamedTuple):
         if wanted is not None and self.is_named:
             name = device_name(wanted)
             if name not in present:
-                problem = f"there is no device {name}; it has {listed([*present])}"
+                problem = f"there is no device {name}; it has {name_list([*present])}"
                 raise NoEvents(f"{self.source}: {problem}")
             return self.build(name)
         name = max(present, key=lambda key: (present[key].failed, key not in HOST, present[key]))
@@ -68,7 +68,9 @@ class Devices(NamedTuple):
         if others := [other for other in present if other != name]:
             why = "the busiest GPU" if CPU in others and name not in HOST else "the busiest device"
             why = "which ran out of memory" if present[name].failed else why
-            note = f"This is {name}, {why}. The file also has {listed(others)}: choose by device."
+            note = (
+                f"This is {name}, {why}. The file also has {name_list(others)}: choose by device."
+            )
             add_notes(trace, note)
         return trace
 
@@ -78,6 +80,6 @@ def add_notes(trace: Trace, *notes: str) -> None:
     trace.origin = replace(trace.origin, notes=(*notes, *trace.origin.notes))
 
 
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
+def name_list(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more

@@ -93,8 +93,8 @@ class Ledger:
             self._rows.extend((OP_FREE, id, 0, UNKNOWN, 0, self.thread, 0, 0))
         return id
 
-    def mark(self, call: int, alignment: int = 0) -> None:
-        """Say which call made the last event."""
+    def set_call(self, call: int, alignment: int = 0) -> None:
+        """Set the `call` and `alignment` columns of the last event."""
         self._rows[-2], self._rows[-1] = call, alignment
 
     def realloc(
@@ -105,9 +105,9 @@ class Ledger:
             id = self.free(old) if old else None
             if id is not None:
                 call = REALLOC
-                self.mark(call)
+                self.set_call(call)
             self.alloc(new, size, stack, id)
-            self.mark(call, self.checked(alignment))
+            self.set_call(call, self.checked(alignment))
         elif old and not size:
             self.free(old)
         else:
@@ -201,7 +201,7 @@ class PoolLedger(Ledger):
             self.alloc(UNKNOWN, size)
 
     def recording(self, allocator: str, settings: Mapping[str, Any], refused: bool) -> Recording:
-        """`refused` says that the system turned the allocator down at some point.
+        """`refused` is whether the system ever refused the allocator a segment.
 
         The capacity is then the peak of reserved bytes: the least at which every request ends as
         it did in the log.

@@ -14,7 +14,7 @@ _PROFILER_STEP = re.compile(r"\s*Profiler?Step#")
 _OPTIMIZER_STEP = re.compile(r"\s*(Optimizer\.step#\S*|Optimization Step)")
 
 
-class Mark(NamedTuple):
+class TimeRange(NamedTuple):
     """A named range of time. `end` is infinite if the recording stops inside it."""
 
     name: str
@@ -26,7 +26,7 @@ def marks_a_step(name: object) -> bool:
     return isinstance(name, str) and bool(_PROFILER_STEP.match(name) or _OPTIMIZER_STEP.match(name))
 
 
-def number_steps(marks: Iterable[Mark], times: np.ndarray) -> np.ndarray:
+def number_steps(marks: Iterable[TimeRange], times: np.ndarray) -> np.ndarray:
     """The step of each event, counted from 0, given the events' times in order.
 
     The profiler's steps are used unless there is only one, with several of an optimizer inside.
@@ -48,8 +48,8 @@ def number_steps(marks: Iterable[Mark], times: np.ndarray) -> np.ndarray:
     return step
 
 
-def _optimizer_ends(marks: list[Mark]) -> list[float]:
-    """Where each step ends. Of several optimizers, the one that steps least often sets the pace."""
+def _optimizer_ends(marks: list[TimeRange]) -> list[float]:
+    """Where each step ends. Of several optimizers, the one that steps least often is used."""
     ends: dict[str, list[float]] = defaultdict(list)
     outer_end = -math.inf
     for mark in marks:

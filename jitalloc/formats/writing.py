@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.format import read_array, write_array
 
-from jitalloc.errors import ArgumentError
 from jitalloc.files.output import Kind, compressed_by_name, path_of, refuse_other_kind, replacing
 from jitalloc.formats.protocol import Columns
 from jitalloc.formats.registry import format_to_write
@@ -19,11 +18,10 @@ from jitalloc.traces.trace import Events, Trace
 PART_EVENTS = 1 << 20
 
 
-def write(trace: Events, path: str | os.PathLike[str], overwrite: bool) -> None:
+def write_trace(trace: Events, path: str | os.PathLike[str], overwrite: bool) -> None:
+    """See `Trace.write`. After an error, what was at `path` is still there."""
     name = path_of(path)
     format = format_to_write(name)
-    if not isinstance(trace, Events):
-        raise ArgumentError(f"only a trace or a stream can be written, not {type(trace).__name__}")
     refuse_other_kind(path, Kind("a trace in that format", format.matches), overwrite)
     folder = os.path.dirname(os.path.realpath(name))
     with replacing(path) as file, _columns_and_parts(trace, folder) as (present, parts):

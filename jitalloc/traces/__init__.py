@@ -1,1 +1,1 @@
-"""Traces: their columns, their file formats and generated workloads. They know no policy."""
+"""Traces: their columns, origin and stacks, their transforms, and generated workloads."""

@@ -20,7 +20,7 @@ _OP_NAMES = pa.StringArray.from_buffers(  # `pa.array` would import pandas
 
 
 def numpy_columns(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Integer arrays where the values allow it; otherwise objects, for `assemble` to judge."""
+    """Integer arrays where the values allow it; otherwise objects, which `clean_columns` checks."""
     op = _ops(columns["op"])
     result = {"op": op}
     for name, column in columns.items():

@@ -8,14 +8,14 @@ from jitalloc.traces.columns import CATEGORIES
 from jitalloc.traces.origin import UNKNOWN, Origin
 from jitalloc.traces.phases import Mark, backward_passes, passes_of, stack_marks
 
-UNTOLD, PARAMETER, GRADIENT, OPTIMIZER, ACTIVATION, TEMPORARY = range(len(CATEGORIES))
+UNCLASSIFIED, PARAMETER, GRADIENT, OPTIMIZER, ACTIVATION, TEMPORARY = range(len(CATEGORIES))
 
 _WORKSPACE_SIZES = (8_519_680, 33_554_432)
 """What cuBLAS takes for each thread and never frees, on most cards and on some."""
 _MATCHED_SHARE = 0.9
 """Sizes identify parameters only if this share of the gradients finds a block of its size."""
 _MOST_MOMENTS = 3
-"""The most tensors of a parameter's size that an optimizer keeps for it."""
+"""The most tensors of a parameter's size that an optimizer holds for it."""
 
 
 def infer_categories(chunk: Chunk, origin: Origin, freed: np.ndarray) -> np.ndarray:
@@ -42,13 +42,17 @@ def first_recorded(chunk: Chunk, origin: Origin) -> int:
 
 
 class _Job:
-    """A trace's blocks and passes. Each array has a row for each allocation."""
+    """A trace's blocks and passes. Each array has a row for each allocation.
+
+    `born` and `died` are the events that allocate and free a block. `died` is the trace's length
+    for a block that is never freed. An *old* block was allocated before the recording began.
+    """
 
     def __init__(self, chunk: Chunk, origin: Origin, freed: np.ndarray, marks: np.ndarray) -> None:
         self.length = length = len(chunk)
         self.born = born = np.flatnonzero(chunk.op == OP_ALLOC)
-        self.kept = freed[born] == UNKNOWN
-        self.died = died = np.where(self.kept, length, freed[born])
+        self.never_freed = freed[born] == UNKNOWN
+        self.died = died = np.where(self.never_freed, length, freed[born])
         self.size, self.stack = chunk.size[born], chunk["stack"][born]
         self.mark = marks[self.stack]
         self.old = born < first_recorded(chunk, origin)
@@ -60,14 +64,14 @@ class _Job:
         self.backward, self.in_backward = backward_passes(recorded, born, died, length)
         self.in_optimizer = (recorded & Mark.OPTIMIZER != 0) & ~self.in_backward
         self.optimizer = passes_of(self.in_optimizer, born, length, np.zeros(len(born), bool))
-        self.freed_in_backward = ~self.kept & (died <= self.backward.last_of(died))
+        self.freed_in_backward = ~self.never_freed & (died <= self.backward.last_of(died))
 
     def has(self, mark: Mark) -> np.ndarray:
         return self.mark & mark != 0
 
     def categories(self) -> np.ndarray:
         """Later rules override earlier ones."""
-        codes = np.where(self.kept | self.old, UNTOLD, TEMPORARY)
+        codes = np.where(self.never_freed | self.old, UNCLASSIFIED, TEMPORARY)
         unsure = self.unsure()
         workspace = self.workspaces()
         gradient = self.gradients() & ~unsure & ~workspace
@@ -75,7 +79,7 @@ class _Job:
         parameter = self.parameters(gradient, sizes, counts, workspace)
 
         waits = self.waits_for_backward()
-        codes[waits | unsure] = UNTOLD
+        codes[waits | unsure] = UNCLASSIFIED
         codes[self.activations(waits, sizes)] = ACTIVATION
         codes[self.held_by_failed_forward()] = ACTIVATION
         codes[self.old_state(gradient, sizes, counts, parameter | workspace)] = OPTIMIZER
@@ -83,7 +87,7 @@ class _Job:
         codes[gradient] = GRADIENT
         codes[parameter] = PARAMETER
         self.follow_earlier_steps(codes)
-        codes[workspace] = UNTOLD
+        codes[workspace] = UNCLASSIFIED
         return codes
 
     def unsure(self) -> np.ndarray:
@@ -94,18 +98,18 @@ class _Job:
         unsure = trailing & ~np.isin(end, self.optimizer.start)
         for passes, inside in ((backward, self.in_backward), (self.optimizer, self.in_optimizer)):
             if inside[-1] and passes.last[-1] == born[-1]:
-                final = self.kept & (born >= passes.start[-1])
+                final = self.never_freed & (born >= passes.start[-1])
                 if self.ends_in_failure or (final & self.has(Mark.SEED)).any():
                     unsure |= final
         return unsure
 
     def workspaces(self) -> np.ndarray:
-        """cuBLAS's: named in the stack, or of its size and the only such block of a phase."""
-        found = self.kept & self.has(Mark.WORKSPACE)
+        """cuBLAS's workspaces: named in the stack, or a phase's only lasting block of that size."""
+        found = self.never_freed & self.has(Mark.WORKSPACE)
         if self.on_gpu and not found.any():
             for phase in (self.in_backward, self.has(Mark.FORWARD)):
                 for size in _WORKSPACE_SIZES:
-                    alike = phase & self.kept & (self.size == size)
+                    alike = phase & self.never_freed & (self.size == size)
                     if alike.sum() == 1:
                         found |= alike
         return found
@@ -114,10 +118,10 @@ class _Job:
         """Made in a backward pass and alive after it."""
         found = self.in_backward & (self.died >= self.backward.end_of(self.born))
         found &= ~self.freed_in_backward & ~self.has(Mark.SEED)
-        # Gradients are cleared together, so what stays when most of its pass has gone is none.
+        # Gradients are freed together, so a block that outlives most of its pass's is not one.
         number = self.backward.begun(self.born)
-        gone = np.bincount(number, np.where(self.kept, -1, 1) * found)
-        return found & ~(self.kept & (gone[number] > 0))
+        gone = np.bincount(number, np.where(self.never_freed, -1, 1) * found)
+        return found & ~(self.never_freed & (gone[number] > 0))
 
     def parameters(
         self, gradient: np.ndarray, sizes: np.ndarray, counts: np.ndarray, taken: np.ndarray
@@ -145,7 +149,11 @@ class _Job:
         end = cleared[np.searchsorted(cleared, optimizer.last_of(self.born))]
         end = np.minimum(end, optimizer.end_of(self.born))
         outlives = self.in_optimizer & (self.died >= end) & ~self.freed_in_backward
-        return outlives | self.has(Mark.STATE) | (self.old & self.kept & self.has(Mark.OPTIMIZER))
+        return (
+            outlives
+            | self.has(Mark.STATE)
+            | (self.old & self.never_freed & self.has(Mark.OPTIMIZER))
+        )
 
     def old_state(
         self, gradient: np.ndarray, sizes: np.ndarray, counts: np.ndarray, taken: np.ndarray
@@ -180,23 +188,25 @@ class _Job:
         return forward & (self.died > self.born[-1]) & (self.ends_in_failure and forward[-1])
 
     def follow_earlier_steps(self, codes: np.ndarray) -> None:
-        """Where the trace ends too soon to tell, a block is what its stack's others all were."""
+        """Give a block near the end the category that all others from its stack have, if any."""
         starts = self.backward.start
         if not len(starts):
             return
         recent = starts[-2] if len(starts) > 1 else starts[0]
-        untold = (codes == UNTOLD) & self.kept & (self.born > recent) & (self.stack != 0)
+        unclassified = (
+            (codes == UNCLASSIFIED) & self.never_freed & (self.born > recent) & (self.stack != 0)
+        )
         seen = np.zeros((self.stack.max() + 1, len(CATEGORIES)), bool)
-        seen[self.stack[~untold], codes[~untold]] = True
-        # Forward's temporaries are gone by now, so what it has left waits for backward.
+        seen[self.stack[~unclassified], codes[~unclassified]] = True
+        # Forward has freed its temporaries, so a block that is still live is an activation.
         seen[seen[:, ACTIVATION], TEMPORARY] = False
-        agreed = np.where(seen.sum(axis=1) == 1, seen.argmax(axis=1), UNTOLD)
-        codes[untold] = agreed[self.stack[untold]]
+        agreed = np.where(seen.sum(axis=1) == 1, seen.argmax(axis=1), UNCLASSIFIED)
+        codes[unclassified] = agreed[self.stack[unclassified]]
 
     def first_of_each_size(
         self, rows: np.ndarray, sizes: np.ndarray, counts: np.ndarray
     ) -> np.ndarray:
-        """A mask of the first `counts[i]` of `rows` that have `sizes[i]`, which are sorted."""
+        """A mask of the first `counts[i]` of `rows` whose size is `sizes[i]`. `sizes` is sorted."""
         rows = rows[np.isin(self.size[rows], sizes)]
         rows = rows[np.argsort(self.size[rows], kind="stable")]
         size = self.size[rows]

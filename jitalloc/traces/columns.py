@@ -9,6 +9,7 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_NAMES, OP_RELEASE
 from jitalloc.errors import ArgumentError, TraceError
+from jitalloc.traces.column_names import EVENT
 from jitalloc.traces.origin import UNKNOWN
 from jitalloc.units import MAX_SIZE, format_size, parse_size
 
@@ -67,10 +68,10 @@ def clean_columns(given: Mapping[str, Any], places: Places) -> dict[str, np.ndar
     """Checked copies of the columns. If any id is text, the ids are objects: ints and strings."""
     arrays = {
         name: flat_array(name, given[name], places)
-        for name in ("op", "id", "size", *OPTIONAL)
+        for name in (*EVENT, *OPTIONAL)
         if given.get(name) is not None
     }
-    for name in ("op", "id", "size"):
+    for name in EVENT:
         if name not in arrays:
             raise TraceError(f"{places.source}: there is no {name} column")
     if len({len(array) for array in arrays.values()}) > 1:

@@ -19,9 +19,9 @@ class Cycle(NamedTuple):
 class Cyclic:
     """A stream that may repeat itself."""
 
-    def cycle(self) -> Cycle | None:
+    def _cycle(self) -> Cycle | None:
         raise NotImplementedError
 
 
 def cycle_of(trace: object) -> Cycle | None:
-    return trace.cycle() if isinstance(trace, Cyclic) else None
+    return trace._cycle() if isinstance(trace, Cyclic) else None

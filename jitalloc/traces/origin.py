@@ -96,7 +96,7 @@ class Origin:
     device: str = ""
     """`"cpu"`, `"cuda:1"` or the like, if the file states it."""
     stacks: tuple[Stack, ...] = ((),)
-    """What the `stack` column points into. The first is always empty."""
+    """What the `stack` column points into. In a recording the first is empty."""
     recording: Recording | None = None
     repairs: Mapping[str, int] = field(default_factory=dict)
     """For each kind of repair that the reader made: a phrase that describes it, and a count."""

@@ -1,4 +1,4 @@
-"""Turns the rows of a table that anyone may have written into events, and notes what is odd."""
+"""Turns the rows of a table from elsewhere into events, with notes on devices and times."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
+from jitalloc.engine.ops import CALLOC, OP_ALLOC, OP_FREE, OP_RELEASE, REALLOC
 from jitalloc.traces.column_names import DESCRIPTIVE, is_pointer
 from jitalloc.traces.columns import (
     CODED,
@@ -25,7 +25,6 @@ from jitalloc.traces.origin import Origin
 
 NULL_FREES = "dropped frees of a null pointer"
 _NULLS = (0, "0", "0x0", "(nil)", "NULL", "null", "nullptr")
-_CALLOC, _REALLOC = map(CODED["call"].index, ("calloc", "realloc"))
 _MOST_DEVICES = 8
 """The most that a note lists."""
 
@@ -48,7 +47,7 @@ class Rows:
         """The columns of a batch as `assemble` takes them, and the place of each event."""
         columns = {name: flat_array(name, values, places) for name, values in given.items()}
         if len({len(column) for column in columns.values()}) > 1:
-            return columns, places  # which is refused when it is linked
+            return columns, places  # `clean_columns` refuses unequal lengths
         if "device" in columns:
             self._see_devices(columns.pop("device"))
         if "time" in columns:
@@ -120,7 +119,7 @@ def may_free_by_release(columns: Columns) -> bool:
 
 
 def _from_words(columns: Columns, places: Places) -> tuple[Columns, Places]:
-    """Ops that are text as codes. A realloc is a free and then an allocation of the same id."""
+    """The columns with ops as codes. A realloc is a free and then an allocation of the same id."""
     words = columns["op"].astype(object)
     texts = words.tolist()
     spellings = {text: text.strip().lower() for text in {t for t in texts if isinstance(t, str)}}
@@ -135,7 +134,7 @@ def _from_words(columns: Columns, places: Places) -> tuple[Columns, Places]:
     _refuse_frees(columns, releases, places)
     if len(callocs) or len(reallocs):
         columns["call"] = call = np.array(columns.get("call", np.zeros(len(words), np.int64)))
-        call[callocs], call[reallocs] = _CALLOC, _REALLOC
+        call[callocs], call[reallocs] = CALLOC, REALLOC
     if len(reallocs):
         rows = np.insert(np.arange(len(words)), reallocs, reallocs)
         columns, places = _take(columns, places, rows)

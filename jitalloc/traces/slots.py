@@ -11,6 +11,8 @@ from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 NO_SLOT = 0
 """The slot of a release, and of a free whose id is not live."""
 
+_ID, _SLOT = range(2)
+_STREAM, _POOL = range(2)
 _TAKEN, _SPARE = range(2)
 _GOLDEN, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
@@ -19,7 +21,7 @@ class SlotMap:
     """A hash table of the live ids, with linear probing."""
 
     def __init__(self) -> None:
-        self._cells = np.zeros((1024, 2), np.int64)  # id and slot
+        self._cells = np.zeros((1024, 2), np.int64)
         self._spare = np.zeros(256, np.uint32)
         self._counts = np.zeros(2, np.int64)
 
@@ -30,7 +32,7 @@ class SlotMap:
 
     def live(self) -> np.ndarray:
         """The ids that are live, in no order."""
-        return self._cells[self._cells[:, 1] != NO_SLOT, 0]
+        return self._cells[self._cells[:, _SLOT] != NO_SLOT, _ID]
 
     def assign(self, op: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The slot of each event, stopping short at an allocation whose id is live."""
@@ -48,7 +50,7 @@ class SlotMap:
 class LaneMap:
     """Numbers the pairs of stream and private pool as they appear. The pair (0, 0) is 0.
 
-    A chunk's frees come last, so a pair that only frees does not renumber those that allocate.
+    A chunk's frees are numbered last, so they do not change the numbers of its other events.
     """
 
     def __init__(self, most: int) -> None:
@@ -84,7 +86,7 @@ def _find(cells: np.ndarray, key: int) -> int:
     """The cell that holds the id, or the empty one where it belongs."""
     mask = len(cells) - 1
     at = _home(key, mask)
-    while cells[at, 1] != NO_SLOT and cells[at, 0] != key:
+    while cells[at, _SLOT] != NO_SLOT and cells[at, _ID] != key:
         at = (at + 1) & mask
     return at
 
@@ -94,12 +96,12 @@ def _delete(cells: np.ndarray, gap: int) -> None:
     """Empty a cell, and move back the later ones that a probe would no longer reach."""
     mask = len(cells) - 1
     at = (gap + 1) & mask
-    while cells[at, 1] != NO_SLOT:
-        if (at - _home(cells[at, 0], mask)) & mask >= (at - gap) & mask:
-            cells[gap, 0], cells[gap, 1] = cells[at, 0], cells[at, 1]
+    while cells[at, _SLOT] != NO_SLOT:
+        if (at - _home(cells[at, _ID], mask)) & mask >= (at - gap) & mask:
+            cells[gap, _ID], cells[gap, _SLOT] = cells[at, _ID], cells[at, _SLOT]
             gap = at
         at = (at + 1) & mask
-    cells[gap, 1] = NO_SLOT
+    cells[gap, _SLOT] = NO_SLOT
 
 
 @entry
@@ -115,7 +117,7 @@ def _assign(
     for event in range(start, len(op)):
         at = _find(cells, ids[event])
         if op[event] == OP_ALLOC:
-            if cells[at, 1] != NO_SLOT:
+            if cells[at, _SLOT] != NO_SLOT:
                 return event, False
             if counts[_SPARE]:
                 counts[_SPARE] -= 1
@@ -125,9 +127,9 @@ def _assign(
                 slot[event] = counts[_TAKEN]
             else:
                 return event, True
-            cells[at, 0], cells[at, 1] = ids[event], slot[event]
-        elif op[event] == OP_FREE and cells[at, 1] != NO_SLOT:
-            slot[event] = spare[counts[_SPARE]] = cells[at, 1]
+            cells[at, _ID], cells[at, _SLOT] = ids[event], slot[event]
+        elif op[event] == OP_FREE and cells[at, _SLOT] != NO_SLOT:
+            slot[event] = spare[counts[_SPARE]] = cells[at, _SLOT]
             counts[_SPARE] += 1
             _delete(cells, at)
     return len(op), False
@@ -136,9 +138,9 @@ def _assign(
 @entry
 def _rehash(old: np.ndarray, cells: np.ndarray) -> None:
     for row in range(len(old)):
-        if old[row, 1] != NO_SLOT:
-            at = _find(cells, old[row, 0])
-            cells[at, 0], cells[at, 1] = old[row, 0], old[row, 1]
+        if old[row, _SLOT] != NO_SLOT:
+            at = _find(cells, old[row, _ID])
+            cells[at, _ID], cells[at, _SLOT] = old[row, _ID], old[row, _SLOT]
 
 
 @entry
@@ -159,12 +161,14 @@ def _assign_lanes(
         if (op[event] == OP_FREE) != frees or stream == pool == 0:
             continue
         at = _home(int(stream + pool * _GOLDEN), mask)
-        while cells[at] and (pairs[cells[at], 0] != stream or pairs[cells[at], 1] != pool):
+        while cells[at] and (
+            pairs[cells[at], _STREAM] != stream or pairs[cells[at], _POOL] != pool
+        ):
             at = (at + 1) & mask
         if not cells[at]:
             if count >= len(pairs):
                 return len(pairs) + 1
-            cells[at], pairs[count, 0], pairs[count, 1] = count, stream, pool
+            cells[at], pairs[count, _STREAM], pairs[count, _POOL] = count, stream, pool
             count += 1
         lane[event] = cells[at]
     return count

@@ -53,7 +53,7 @@ def frame_text(frame: Frame, short: bool = False) -> str:
 
 
 def source_line(stack: Stack) -> str:
-    """The innermost line of the user's own code; failing that, the best that the stack has."""
+    """The innermost line of the user's own code; if there is none, a library's or an operator."""
     python = python_frames(stack)
     if stack and not any(frame.filename or "(" in frame.name for frame in stack):
         return _operator([frame.name for frame in stack])

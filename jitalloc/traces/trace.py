@@ -19,7 +19,7 @@ from jitalloc.traces.columns import Places
 from jitalloc.traces.cycle import Cycle, Cyclic
 from jitalloc.traces.origin import Frame, Origin
 from jitalloc.traces.reshape.join import Concatenation, Interleaving
-from jitalloc.traces.reshape.recipe import Recipe, Source
+from jitalloc.traces.reshape.recipe import Readable, Recipe
 from jitalloc.traces.reshape.repeat import Repetition
 from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, has_stacks, joined
 from jitalloc.traces.reshape.select import Rescaled, Without, choose
@@ -30,10 +30,10 @@ from jitalloc.traces.table import columns_of, is_table
 STRAY_FREES = "dropped frees of blocks that the trace never saw allocated"
 
 Names = str | Iterable[str] | None
-Result = TypeVar("Result")
+Transformed = TypeVar("Transformed")
 
 
-class _Data(Generic[Result]):
+class _Data(Generic[Transformed]):
     """What traces and streams share. A trace's transforms give traces; a stream's are lazy."""
 
     origin: Origin
@@ -44,11 +44,11 @@ class _Data(Generic[Result]):
     def _whole(self) -> "Trace":
         raise NotImplementedError
 
-    def _made(self, recipe: Recipe) -> Result:
+    def _made(self, recipe: Recipe) -> Transformed:
         raise NotImplementedError
 
     @property
-    def _to_reshape(self) -> Source:
+    def _to_reshape(self) -> Readable:
         """What a transform reads."""
         return self
 
@@ -66,7 +66,9 @@ class _Data(Generic[Result]):
         """The sizes, lifetimes and peak of live data. A stream is read once, a chunk at a time."""
         return summarise(self)
 
-    def without(self, mask: Any = None, *, source: Names = None, category: Names = None) -> Result:
+    def without(
+        self, mask: Any = None, *, source: Names = None, category: Names = None
+    ) -> Transformed:
         """The same events, less some allocations and their frees.
 
         `mask` is true for each row of `allocations()` to leave out. `source` is a part of that
@@ -77,7 +79,7 @@ class _Data(Generic[Result]):
 
     def rescale(
         self, factor: float, mask: Any = None, *, source: Names = None, category: Names = None
-    ) -> Result:
+    ) -> Transformed:
         """The same events, with sizes multiplied by `factor` and rounded to the nearest byte.
 
         The other arguments choose blocks as in `without`; the default is every block.
@@ -316,7 +318,7 @@ class Repeated(Reshaped, Cyclic):
 
     _recipe: Repetition
 
-    def cycle(self) -> Cycle | None:
+    def _cycle(self) -> Cycle | None:
         return self._recipe.cycle
 
     @property
@@ -328,7 +330,7 @@ Events = Trace | Stream
 """What a replay reads: iterating either one gives its chunks."""
 
 
-def _sources(traces: Sequence[Any]) -> list[Source]:
+def _sources(traces: Sequence[Any]) -> list[Readable]:
     for trace in traces:
         if not isinstance(trace, Events):
             raise ArgumentError(
@@ -351,9 +353,9 @@ def check_stacks(chunk: Chunk, origin: Origin, first: int = 0) -> None:
 
 
 def _write(trace: Any, path: str | os.PathLike[str], overwrite: bool) -> None:
-    from jitalloc.formats import write_trace  # the formats are built on this module
+    from jitalloc.formats.writing import write_trace  # the formats are built on this module
 
-    write_trace(trace, path, overwrite=overwrite)
+    write_trace(trace, path, overwrite)
 
 
 def join_chunks(chunks: Iterable[Chunk], origin: Origin) -> Trace:

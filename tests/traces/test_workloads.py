@@ -75,5 +75,6 @@ def test_bad_arguments_are_refused_at_once(make):
 
 def test_with_seed_gives_the_workload_of_that_seed():
     first, other = (ja.workloads.steady(100, seed, live=9) for seed in (1, 2))
+    before = first.load().size.tolist()
     assert first.with_seed(2).load().size.tolist() == other.load().size.tolist()
-    assert (first.seed, first.with_seed(2).seed) == (1, 2)
+    assert first.load().size.tolist() == before

@@ -10,6 +10,8 @@ from jitalloc.formats.ledger import BROKEN_LINES, COUNT, PoolLedger, pointer
 from jitalloc.traces.origin import SEGMENT, SYSTEM_CALL, Recording
 from jitalloc.units import MAX_SIZE
 
+ALIGNMENT = 256
+
 UNLISTED = "dropped bytes of regions that the dump does not list"
 REPEATED = "dropped repeats of a chunk's line"
 
@@ -73,7 +75,7 @@ class Dump:
             address, size = pointer(match[2]), int(match[3])
             if address in self.blocks:
                 self.repeats += 1
-            elif not size or size % 256 or address + size >= 2**63:
+            elif not size or size % ALIGNMENT or address + size >= 2**63:
                 self.broken += 1
             else:
                 self.blocks[address] = Block(size, match[1] != "Free", number, self._new_region)

@@ -1,11 +1,12 @@
 """The log of TensorFlow's and XLA's BFC allocator: its events, or else its dump."""
 
 import re
+from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitalloc.files.source import Source
-from jitalloc.formats.bfc.dump import Dump
+from jitalloc.formats.bfc.dump import ALIGNMENT, Dump
 from jitalloc.formats.bfc.framework import Signs
 from jitalloc.formats.devices import CPU, Activity, Devices
 from jitalloc.formats.ledger import BROKEN_LINES, COUNT, POINTER, PoolLedger, pointer
@@ -23,6 +24,7 @@ _FAILED = re.compile(r"Allocator \(([^()]{1,200})\) ran out of memory")
 _DUMP = re.compile(r"BFCAllocator dump for (\S{1,200})")
 _NOT_A_FAILURE = ("freed_by_count", "not a failure")
 _UNNAMED = "bfc"
+_MOST_NEW_REGIONS = 64
 
 
 @dataclass
@@ -50,7 +52,8 @@ class _Log:
         self.allocators: dict[str, _Allocator] = {}
         self.broken = 0
         self.signs = Signs()
-        self._new_regions: list[tuple[int, int]] = []
+        self._new_regions: deque[tuple[int, int]] = deque(maxlen=_MOST_NEW_REGIONS)
+        """A region's line names no allocator, so it waits here for its first allocation."""
         self._dump, self._dumping = self._allocator(_UNNAMED).dump, _UNNAMED
         for number, line in source.lines():
             if "[mem-debug]" in line:
@@ -58,10 +61,7 @@ class _Log:
             elif "AllocateRaw" in line or "    @ " in line:
                 continue
             elif (region := _REGION.search(line)) and pointer(region[2]) > pointer(region[1]) != 0:
-                self._new_regions = [
-                    *self._new_regions[-63:],
-                    (pointer(region[1]), pointer(region[2])),
-                ]
+                self._new_regions.append((pointer(region[1]), pointer(region[2])))
             elif collected := _COLLECTED.search(line):
                 self._collect(pointer(collected[1]))
             elif not any(words in line for words in _NOT_A_FAILURE):
@@ -190,6 +190,6 @@ def _settings(allocator: _Allocator) -> tuple[dict[str, Any], bool]:
     settings: dict[str, Any] = {"allow_growth": growth, "garbage_collection": allocator.collected}
     if not total or total > MAX_SIZE:
         return settings, False
-    backed_off = any(total - reserved >= 256 for reserved in trimmed)
-    refused = backed_off or any(need <= total // 256 * 256 for need in allocator.failures)
+    backed_off = any(total - reserved >= ALIGNMENT for reserved in trimmed)
+    refused = backed_off or any(need <= total - total % ALIGNMENT for need in allocator.failures)
     return {"total_memory": total, **settings}, refused

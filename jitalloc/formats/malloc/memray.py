@@ -5,12 +5,11 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from jitalloc.engine.ops import CALLOC, MALLOC, REALLOC
+from jitalloc.engine.ops import CALLOC, MALLOC, MMAP, REALLOC
 from jitalloc.errors import JitallocError, import_extra
 from jitalloc.files.source import Source
 from jitalloc.formats.ledger import Ledger
 from jitalloc.formats.malloc import PAGE
-from jitalloc.traces.columns import CALLS
 from jitalloc.traces.origin import Frame
 from jitalloc.traces.trace import STRAY_FREES, Trace
 
@@ -59,19 +58,20 @@ def _enter(records: Iterable[Any], kinds: Any, ledger: Ledger) -> None:
     frees = {int(kinds.FREE), int(kinds.PYMALLOC_FREE)}
     mmap, munmap, python_malloc = int(kinds.MMAP), int(kinds.MUNMAP), int(kinds.PYMALLOC_MALLOC)
     reallocs = {int(kinds.REALLOC), int(kinds.PYMALLOC_REALLOC)}
-    marks = dict.fromkeys((int(kinds.CALLOC), int(kinds.PYMALLOC_CALLOC)), (CALLOC, 0))
-    marks |= dict.fromkeys((int(kinds.VALLOC), int(kinds.PVALLOC)), (MALLOC, PAGE))
+    # The call and the alignment of each kind of record that is not a plain malloc.
+    calls = dict.fromkeys((int(kinds.CALLOC), int(kinds.PYMALLOC_CALLOC)), (CALLOC, 0))
+    calls |= dict.fromkeys((int(kinds.VALLOC), int(kinds.PVALLOC)), (MALLOC, PAGE))
     threads: dict[int, int] = {}
-    freer = None
+    last_freed_by = None
     for ledger.line, record in enumerate(records, 1):
         kind, address = record.allocator, record.address % 2**63
         ledger.thread = thread = threads.setdefault(record.tid, len(threads))
         # A realloc is a free, and then a record of its own kind from the same thread.
-        is_realloc, freer = kind in reallocs and freer == thread, None
+        is_realloc, last_freed_by = kind in reallocs and last_freed_by == thread, None
         if kind == python_malloc and not ledger.notes:
             ledger.notes.append(PYTHON_OBJECTS)
         if kind in frees:
-            freer = None if ledger.free(address) is None else thread
+            last_freed_by = None if ledger.free(address) is None else thread
         elif kind == munmap:
             if not mappings.unmap(address, record.size):
                 ledger.repairs[STRAY_FREES] += 1
@@ -79,14 +79,14 @@ def _enter(records: Iterable[Any], kinds: Any, ledger: Ledger) -> None:
             if record.stack_id not in stacks:
                 frames = tuple(Frame(file, line, name) for name, file, line in record.stack_trace())
                 stacks[record.stack_id] = ledger.stack(frames)
-            stack, mark = stacks[record.stack_id], marks.get(kind, (MALLOC, 0))
+            stack, call = stacks[record.stack_id], calls.get(kind, (MALLOC, 0))
             if kind == mmap and address:
                 mappings.map(address, record.size, stack)
                 continue
             if is_realloc and address:
-                mark = REALLOC, 0
-                ledger.mark(REALLOC)
-            ledger.realloc(0, address, record.size, stack, *mark)
+                call = REALLOC, 0
+                ledger.set_call(REALLOC)
+            ledger.realloc(0, address, record.size, stack, *call)
 
 
 class _Mappings:
@@ -100,7 +100,7 @@ class _Mappings:
     def map(self, start: int, size: int, stack: int) -> None:
         self.unmap(start, size)
         self._ledger.alloc(start, size, stack)
-        self._ledger.mark(CALLS.index("mmap"))
+        self._ledger.set_call(MMAP)
         bisect.insort(self._live, (min(start + size, 2**63 - 1), start, stack))
 
     def unmap(self, start: int, size: int) -> bool:

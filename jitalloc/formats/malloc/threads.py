@@ -1,12 +1,12 @@
-"""Threads that end. No trace records that, but it shows when each made its last call."""
+"""Reuses the numbers of threads that have ended. A thread is taken to end at its last call."""
 
 import numpy as np
 
 
 def hand_on(stream: np.ndarray) -> np.ndarray:
-    """Streams from 0, in which a new thread takes the number of the last one to have finished.
+    """The column renumbered from 0. A new thread takes the number of the last one to have ended.
 
-    That is how glibc hands on an ended thread's arena. The first thread is taken never to end.
+    That is how glibc reuses an ended thread's arena. The first thread is taken never to end.
     """
     _, first, thread = np.unique(stream, return_index=True, return_inverse=True)
     last = np.zeros_like(first)

@@ -24,7 +24,7 @@ class Log:
     """The messages that one of Paddle's source files prints.
 
     In each of `messages`, `{N}` stands for a count and `{P}` for a pointer. Each of `places`
-    is a pattern for a line of another file, whose one group is this allocator's device.
+    is a pattern for a message of another source file. Its one group is this allocator's device.
     """
 
     def __init__(self, file: str, messages: Mapping[str, str], places: Sequence[str] = ()) -> None:

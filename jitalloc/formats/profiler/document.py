@@ -10,7 +10,7 @@ from jitalloc.errors import TraceError
 from jitalloc.files.json_file import decode_json
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import NoEvents
-from jitalloc.formats.steps import Mark, marks_a_step
+from jitalloc.formats.steps import TimeRange, marks_a_step
 from jitalloc.units import MAX_SIZE
 
 OUT_OF_MEMORY = "[OutOfMemory]"
@@ -77,11 +77,11 @@ class Document:
         index = next(index for index, each in enumerate(self.events) if each is event)
         return TraceError(f"{self.name}, traceEvents[{index}]: {problem}")
 
-    def step_marks(self) -> list[Mark]:
+    def step_marks(self) -> list[TimeRange]:
         """The program's own marks. The profiler repeats each one on the GPU's timeline."""
         names = set(filter(marks_a_step, {event.name for event in self.events}))
         return [
-            Mark(str(event.name), event.ts, event.ts + event.dur)
+            TimeRange(str(event.name), event.ts, event.ts + event.dur)
             for event in (self.events if names else ())
             if event.name in names and event.cat != "gpu_user_annotation"
             if event.ts is not None and event.dur is not None

@@ -25,8 +25,8 @@ CPU_ESTIMATE = (
     "tensors that would stay on the host."
 )
 _NO_ADDRESSES = "It has no addresses, so frees are paired by size and lifetimes are a guess."
-_failed = attrgetter("failed")
 _MISSING = "requested sizes, streams and segments, which a profiler does not record"
+_failed = attrgetter("failed")
 
 
 class Profiler(NamedTuple):
@@ -113,8 +113,8 @@ def _by_device(document: Document, profiler: Profiler) -> dict[str, list[Memory]
 
 def _check(document: Document, memory: list[Memory]) -> None:
     for each in memory:
-        sound = abs(each.change) <= MAX_SIZE and abs(each.allocated or 0) <= MAX_SIZE
-        if not (sound and 0 <= (each.reserved or 0) <= MAX_SIZE):
+        in_range = abs(each.change) <= MAX_SIZE and abs(each.allocated or 0) <= MAX_SIZE
+        if not (in_range and 0 <= (each.reserved or 0) <= MAX_SIZE):
             raise document.error(each.event, f"a size is not from 0 to {format_size(MAX_SIZE)}")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import Devices
 from jitalloc.formats.snapshot import container
-from jitalloc.formats.snapshot.events import build_trace
+from jitalloc.formats.snapshot.build import build_trace
 from jitalloc.formats.snapshot.tables import Contents
 from jitalloc.support.garbage import no_collections
 from jitalloc.traces.trace import Trace

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jitalloc.formats.snapshot.records import Records
-from jitalloc.formats.steps import Mark, marks_a_step
+from jitalloc.formats.steps import TimeRange, marks_a_step
 from jitalloc.traces.origin import UNKNOWN
 
 
-def step_marks(annotations: Sequence[Any], source: str) -> list[Mark]:
+def step_marks(annotations: Sequence[Any], source: str) -> list[TimeRange]:
     """Each `START` paired with its `END`. One whose other half was not recorded is open there.
 
     An annotation's device is only the current one, so every device of the file gets all marks.
@@ -27,5 +27,5 @@ def step_marks(annotations: Sequence[Any], source: str) -> list[Mark]:
         if stage == "START" and time != UNKNOWN:
             starts[name].append(time)
         elif stage == "END" and time != UNKNOWN:
-            marks.append(Mark(name, starts[name].pop() if starts[name] else -math.inf, time))
-    return marks + [Mark(name, start, math.inf) for name in starts for start in starts[name]]
+            marks.append(TimeRange(name, starts[name].pop() if starts[name] else -math.inf, time))
+    return marks + [TimeRange(name, start, math.inf) for name in starts for start in starts[name]]

@@ -73,7 +73,7 @@ def find_lifetimes(snapshot: Snapshot) -> Lifetimes:
     overwritten = unended & ~uncompleted & ~np.roll(first_here[heads], -1)
     freed = np.select([uncompleted, overwritten], [free_requested, np.roll(allocated, -1)], freed)
     vanished = unended & (freed == UNKNOWN) & snapshot.has_layout
-    # The final state of the oldest versions has only rounded sizes to offer.
+    # The final state of the oldest versions has only rounded sizes.
     resized = (size != size[heads][block]) & (action != _SURVIVES)
     for what, where in (
         (UNCOMPLETED, uncompleted),

@@ -1,4 +1,4 @@
-"""Takes checked columns from a list of dictionaries that anyone may have written."""
+"""Takes checked columns from an untrusted list of dictionaries."""
 
 from array import array
 from collections.abc import Callable, Sequence

@@ -38,7 +38,7 @@ def program_releases(snapshot: Snapshot, rewound: Rewound, settings: Settings) -
     classifier = _Classifier(snapshot, rewound, settings)
     runs = classifier.runs()
     verdicts = [classifier.is_empty_cache(run) for run in runs]
-    # With no other evidence, a run is the program's if one before the same request surely was.
+    # An undecided run is the program's if a run before a request of the same size is known to be.
     size = snapshot.entries.size
     known_sizes = {
         size[run.cause]
@@ -96,7 +96,7 @@ class _Classifier:
         ]
 
     def is_empty_cache(self, run: _Release) -> bool | None:
-        """Whether the program asked for this release; None if its own entries do not show."""
+        """Whether the program asked for this release; None if its entries do not decide that."""
         if run.cause is None or self._in_empty_cache(run.stack):
             return True
         if self._entries.action[run.cause] == OOM:

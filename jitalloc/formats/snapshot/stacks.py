@@ -18,8 +18,8 @@ _NO_GUESS = (None, 0)
 _NO_FRAME = {"filename": "??", "line": 0, "name": "??"}
 
 
-class StackTable:
-    """The stacks met so far. The snapshot must outlive it, since it knows lists by identity."""
+class StackNumbers:
+    """The stacks met so far. The snapshot must outlive this, which looks lists up by `id`."""
 
     def __init__(self, source: str) -> None:
         self._source = source

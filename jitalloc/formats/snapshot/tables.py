@@ -13,8 +13,8 @@ from jitalloc.files.source import NotATrace
 from jitalloc.formats.devices import CPU, Activity, NoEvents, device_name
 from jitalloc.formats.snapshot.annotations import step_marks
 from jitalloc.formats.snapshot.records import Records
-from jitalloc.formats.snapshot.stacks import StackTable
-from jitalloc.formats.steps import Mark
+from jitalloc.formats.snapshot.stacks import StackNumbers
+from jitalloc.formats.steps import TimeRange
 from jitalloc.traces.origin import SEGMENT, UNKNOWN
 
 MAX_DEVICES = 1024
@@ -82,8 +82,8 @@ class Snapshot:
     """The final segments, in address order."""
     blocks: Blocks
     settings: Any
-    stacks: StackTable
-    marks: list[Mark]
+    stacks: StackNumbers
+    marks: list[TimeRange]
     has_layout: bool
     """Whether the file has a final state at all."""
     invented: bool
@@ -160,7 +160,7 @@ class Contents:
             segments,
             _blocks(records, segments),
             self._data.get("allocator_settings"),
-            StackTable(self._source),
+            StackNumbers(self._source),
             self._marks,
             has_layout=self._data.get("segments") is not None,
             invented=self._invented,

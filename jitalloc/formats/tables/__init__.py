@@ -1,1 +1,1 @@
-"""Traces and lifetimes as tables: CSV, Parquet and tables in memory."""
+"""Traces and lifetimes in CSV and Parquet files."""

@@ -1,4 +1,4 @@
-"""Says what is wrong with a file that matches no format, but is nearly a CSV that we read."""
+"""Says what is wrong with a file that matches no format, but is nearly a CSV trace."""
 
 from jitalloc.errors import TraceError
 from jitalloc.files.source import NotATrace, Source

@@ -19,7 +19,7 @@ MAX_EVENTS = 1_000_000_000
 """The most events in a trace that is read into memory."""
 
 Begin = Callable[[Source], tuple[Rows, Iterator[Batch]]]
-"""Gives a file's batches from the first, and the `Rows` that will have read them."""
+"""Starts reading a file. It returns the batches, and the `Rows` that collects notes on them."""
 
 
 def check_length(source: Source, events: int) -> None:

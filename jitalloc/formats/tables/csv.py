@@ -1,7 +1,7 @@
 """CSV with the columns `op,id,size[,stream]`.
 
-PyArrow parses each block of a large file that is regular. Python's `csv` takes the other blocks,
-and small files, which are read before PyArrow could be imported.
+In a large file, PyArrow parses each block whose lines are all events written in integers. Python's
+`csv` parses the other blocks, and small files, which take less time than importing PyArrow.
 """
 
 import itertools
@@ -131,13 +131,11 @@ def _parse_regular(block: bytes, header: Header) -> dict[str, np.ndarray] | None
     if b'"' in block and len(table) != block.count(b"\n") + (not block.endswith(b"\n")):
         return None
     columns = numpy_columns({name: table[str(at)] for name, at in header.positions.items()})
-    if any(columns[n].dtype == object for n in columns if n in EXACT) or may_free_by_release(
-        columns
-    ):
+    exact = [name for name in columns if name in EXACT]
+    if any(columns[name].dtype == object for name in exact) or may_free_by_release(columns):
         return None
-    return {
-        n: c for n, c in columns.items() if n not in EXACT[len(EVENT) :] or (c != OPTIONAL[n]).any()
-    }
+    unused = [n for n in exact if n in OPTIONAL and (columns[n] == OPTIONAL[n]).all()]
+    return {name: column for name, column in columns.items() if name not in unused}
 
 
 def _own_copy(block: bytes) -> Any:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jitalloc.files.source import MAX_LINE, Source, decode, plain
+from jitalloc.files.source import Source
+from jitalloc.files.text import MAX_LINE, decode, without_marks
 from jitalloc.traces.column_names import count_mentions, find_columns, problem_with
 from jitalloc.traces.columns import NO_OP, op_code
 
@@ -123,7 +124,7 @@ def cells_of(
     rows: list[list[str]] = []
     lines: list[int] = []
     width, line = len(header.cells), first
-    reader = _reader("" if block.isspace() else plain(decode(block)), header.delimiter)
+    reader = _reader("" if block.isspace() else without_marks(decode(block)), header.delimiter)
     try:
         for row in reader:
             if (len(row) == width and row[0].isalnum()) or not _is_filler(row):

@@ -1,4 +1,4 @@
-"""Parquet: our own files, which keep everything, and plain tables from elsewhere."""
+"""Parquet: jitalloc's own files, which keep everything, and plain tables from elsewhere."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ def matches(source: Source) -> bool:
     if not source.head.startswith(b"PAR1"):
         return False
     with _opened(source) as file:
-        _is_ours(source, file)
+        _is_ours(source, file)  # refuses a newer version, whose columns may differ
         if problem := problem_with(find_columns(file.schema_arrow.names, EVENT), EVENT):
             raise source.not_a_trace(problem)
     return True

@@ -14,8 +14,8 @@ from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import UNKNOWN, Origin, Stack
 from jitalloc.traces.reshape.recipe import (
     Part,
+    Readable,
     Recipe,
-    Source,
     allocator_of,
     counted,
     known_length,
@@ -41,7 +41,7 @@ _BEFORE_ALL = -1
 class _Join(Recipe):
     """The traces share the device and its streams. Each has its own ids and private pools."""
 
-    def __init__(self, *sources: Source) -> None:
+    def __init__(self, *sources: Readable) -> None:
         super().__init__(*sources)
         self._table = StackTable()
         self._numbers = [np.empty(0, np.int64) for _ in sources]
@@ -120,7 +120,7 @@ class _Clock:
 
 
 class Concatenation(_Join):
-    def __init__(self, *sources: Source, keep: bool) -> None:
+    def __init__(self, *sources: Readable, keep: bool) -> None:
         super().__init__(*sources)
         self._keep = keep
 
@@ -165,7 +165,7 @@ class _Waiting(NamedTuple):
 
 
 class Interleaving(_Join):
-    def __init__(self, *sources: Source, by: str, burst: int) -> None:
+    def __init__(self, *sources: Readable, by: str, burst: int) -> None:
         super().__init__(*sources)
         if by not in ("events", "time"):
             raise unknown_name("order", by, ("events", "time"))

@@ -16,7 +16,7 @@ NO_ADDRESSES = "The recorded addresses and segments do not apply to a reshaped t
 MISSING = "addresses and segments, since the trace was reshaped"
 
 
-class Source(Protocol):
+class Readable(Protocol):
     """A `Trace` or a `Stream`."""
 
     @property
@@ -25,7 +25,7 @@ class Source(Protocol):
     def __iter__(self) -> Iterator[Chunk]: ...
 
 
-def known_length(source: Source) -> int | None:
+def known_length(source: Readable) -> int | None:
     return len(source) if isinstance(source, Chunk) else getattr(source, "events", None)
 
 
@@ -34,8 +34,11 @@ def _survived(origin: Origin) -> np.ndarray:
     return failed_events(origin)[:-1]
 
 
-def read(source: Source) -> Iterator[Chunk]:
-    """A source's chunks. A reshaped trace marks no failures, so those survived ask for nothing."""
+def read(source: Readable) -> Iterator[Chunk]:
+    """A source's chunks, in which each failed request that the program survived is for 0 bytes.
+
+    A reshaped trace marks no failures, so a replay would otherwise keep those bytes to the end.
+    """
     survived, first = _survived(source.origin), 0
     for chunk in source:
         if len(survived):
@@ -50,7 +53,7 @@ class Part(NamedTuple):
 
     chunk: Chunk
     event: np.ndarray
-    """Each row's number in its source. It never falls within one source."""
+    """Each row's number in its source. Among the rows of one source it never decreases."""
     source: np.ndarray | int = 0
     """Each row's place in the recipe's `sources`."""
 
@@ -61,7 +64,7 @@ class Part(NamedTuple):
 class Recipe:
     """A transform of some traces. Making one reads no events, and it can be pickled."""
 
-    def __init__(self, *sources: Source) -> None:
+    def __init__(self, *sources: Readable) -> None:
         self.sources = sources
 
     def parts(self) -> Iterator[Part]:
@@ -110,10 +113,10 @@ class Recipe:
         old, kept = self.source_uses(), [np.empty(0, USE)]
         if not any(map(len, old)):
             return kept[0]
-        trails = [(p.event, np.broadcast_to(p.source, len(p.event))) for p in self.parts()]
-        if not trails:
+        origins = [(p.event, np.broadcast_to(p.source, len(p.event))) for p in self.parts()]
+        if not origins:
             return kept[0]
-        event, source = (np.concatenate(columns) for columns in zip(*trails, strict=True))
+        event, source = (np.concatenate(columns) for columns in zip(*origins, strict=True))
         for number, uses in enumerate(old):
             rows = np.flatnonzero(source == number)
             events = event[rows]
@@ -126,7 +129,7 @@ class Recipe:
 
 
 def allocator_of(origin: Origin) -> Recording | None:
-    """The part of a recording that holds for other events than its own."""
+    """The allocator and settings of a recording, which also apply to other events."""
     recording = origin.recording
     return recording and Recording(recording.allocator, recording.settings, missing=MISSING)
 
@@ -163,8 +166,8 @@ class _Delays:
             self._source = np.broadcast_to(part.source, len(part.event))
             self.waiting = np.flatnonzero(self._requested != UNKNOWN)
 
-    def see(self, part: Part, first: int) -> None:
-        """Settle those that point into `part`, whose first event is `first` in the new trace."""
+    def renumber(self, part: Part, first: int) -> None:
+        """Renumber the values that point into `part`, which begins at the new event `first`."""
         for source in np.unique(self._source[self.waiting]) if len(self.waiting) else ():
             rows, own = part.rows_of(source), self.waiting[self._source[self.waiting] == source]
             at = np.searchsorted(part.event[rows], self._requested[own])
@@ -173,7 +176,7 @@ class _Delays:
             self.waiting = np.setdiff1d(self.waiting, own[found], assume_unique=True)
 
     def chunk(self, events: int) -> Chunk:
-        """Those that still wait were asked for after the last of all the `events`."""
+        """The renumbered chunk. A value that points past the end becomes the length, `events`."""
         if "free_requested" not in self._chunk.columns:
             return self._chunk
         self._requested[self.waiting] = events
@@ -187,7 +190,7 @@ def _renumber_delays(parts: Iterable[Part]) -> Iterator[Chunk]:
     for part in parts:
         held.append(_Delays(part))
         for delays in held:
-            delays.see(part, events)
+            delays.renumber(part, events)
         events += len(part.event)
         while held and not len(held[0].waiting):
             yield held.popleft().chunk(events)

@@ -13,7 +13,7 @@ from jitalloc.traces.columns import Places
 from jitalloc.traces.cycle import Cycle
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
 from jitalloc.traces.origin import UNKNOWN, Origin
-from jitalloc.traces.reshape.recipe import Recipe, Source, counted, read, reshaped
+from jitalloc.traces.reshape.recipe import Readable, Recipe, counted, read, reshaped
 from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, take
 from jitalloc.units import format_size
 
@@ -25,7 +25,7 @@ _REPLAYED = ("op", "id", "size", "stream", "pool", "call", "alignment")
 
 
 class Period:
-    """The first two repetitions of a trace. Each later one is the second, moved on.
+    """The first two repetitions of a trace. Each later one is the second, with its numbers shifted.
 
     The trace's *old* blocks are its starting blocks, or else all before its first free. A *seam*
     before each later repetition brings the live blocks back to the old ones. An old block that was
@@ -37,32 +37,33 @@ class Period:
         events, made = np.arange(len(trace)), trace.op == OP_ALLOC
         self.old = old = origin.old_blocks or int(np.append(made, False).argmin())
         never = freed_at(trace) == UNKNOWN
-        gone, survivors = events[:old][~never[:old]], events[old:][(made & never)[old:]]
+        old_freed, survivors = events[:old][~never[:old]], events[old:][(made & never)[old:]]
         kinds = np.column_stack([trace["size"], trace["stream"], trace["pool"]])
-        replaced, heirs = pair_equals(kinds[gone], kinds[survivors])
-        again, extra = np.delete(gone, replaced), np.delete(survivors, heirs)
-        replaced, heirs = gone[replaced], survivors[heirs]
-        self.piles_up = keep and len(extra) > 0
+        replaced, replacements = pair_equals(kinds[old_freed], kinds[survivors])
+        remade, extra = np.delete(old_freed, replaced), np.delete(survivors, replacements)
+        replaced, replacements = old_freed[replaced], survivors[replacements]
+        self.grows = keep and len(extra) > 0
         self.extra_bytes = sum(trace.size[extra].tolist())
         freed = extra[: 0 if keep else None]
-        self.length = len(freed) + len(again) + len(trace) - old
+        self.length = len(freed) + len(remade) + len(trace) - old
 
         self.second_id = np.where(events < old, events, events + self.length)
         """For each allocation, the block that stands for it in the second repetition."""
-        self.second_id[replaced] = heirs
-        self.second_id[again] = len(trace) + len(freed) + np.arange(len(again))
+        self.second_id[replaced] = replacements
+        self.second_id[remade] = len(trace) + len(freed) + np.arange(len(remade))
         self.lasting = (events < old) & never
 
-        asked = trace["free_requested"].copy()
-        later = np.where(asked == UNKNOWN, UNKNOWN, np.maximum(asked, old) + self.length)
-        asked[heirs] = np.where(asked[heirs] == UNKNOWN, later[replaced], asked[heirs])
-        later[heirs] = np.where(asked[heirs] == UNKNOWN, UNKNOWN, asked[heirs] + self.length)
+        delay = trace["free_requested"].copy()
+        later = np.where(delay == UNKNOWN, UNKNOWN, np.maximum(delay, old) + self.length)
+        own = delay[replacements]
+        delay[replacements] = np.where(own == UNKNOWN, later[replaced], own)
+        later[replacements] = _moved(delay[replacements], self.length)
         born = born_at(trace)
-        self.first = changed(trace, {"id": born, "free_requested": asked, "address": None})
+        self.first = changed(trace, {"id": born, "free_requested": delay, "address": None})
         second = changed(self.first, {"id": self.second_id[born], "free_requested": later})
 
         self.strides = {"id": self.length, "free_requested": self.length}
-        seam = joined([frees_of(take(self.first, freed)), take(second, again)])
+        seam = joined([frees_of(take(self.first, freed)), take(second, remade)])
         body = take(second, slice(old, None))
         for name in set(_CLOCKS) & set(trace.columns):
             known = body[name][body[name] != UNKNOWN]
@@ -81,8 +82,11 @@ class Period:
         return tiled | {name: _moved(tiled[name], shifts * by) for name, by in moving.items()}
 
     def cycle(self) -> Cycle:
-        """A block that outlives its repetition overlaps with the next one's, so those take turns
-        in two slots of their own. The body is therefore two repetitions."""
+        """The first repetition as the head, and one or two later ones as the body.
+
+        A block that outlives its repetition may be live together with its replacement. The two
+        alternate between two slots of their own, and the body then has two repetitions.
+        """
         linker = Linker(Places())
         first, second = (linker.link(_for_replay(each)) for each in (self.first, self.second))
         allocated = first.id[first.op == OP_ALLOC]
@@ -96,8 +100,8 @@ class Period:
                 slot[rows] = spare + 2 * np.searchsorted(ids, chunk.id[rows]) + turn
             return Chunk(columns_in(chunk), chunk.links._replace(slot=slot, slots=slots))
 
-        heirs = carried + self.length
-        body = [with_slots(second, (carried, turn), (heirs, 1 - turn)) for turn in (0, 1)]
+        replacements = carried + self.length
+        body = [with_slots(second, (carried, turn), (replacements, 1 - turn)) for turn in (0, 1)]
         return Cycle(with_slots(first, (carried, 0)), joined(body if len(carried) else body[:1]))
 
 
@@ -110,7 +114,7 @@ def _moved(column: np.ndarray, by: np.ndarray | int) -> np.ndarray:
 
 
 class Repetition(Recipe):
-    def __init__(self, source: Source, count: int, keep: bool) -> None:
+    def __init__(self, source: Readable, count: int, keep: bool) -> None:
         super().__init__(source)
         self.count, self._keep = whole_number(count, "count", 1, MAX_COUNT >> 30), keep
 
@@ -121,7 +125,7 @@ class Repetition(Recipe):
     @cached_property
     def cycle(self) -> Cycle | None:
         period = self.period
-        return period.cycle() if self.count > 1 and period.length and not period.piles_up else None
+        return period.cycle() if self.count > 1 and period.length and not period.grows else None
 
     def events(self) -> int:
         return len(self.period.first) + (self.count - 1) * self.period.length
@@ -138,8 +142,8 @@ class Repetition(Recipe):
         later, together = range(1, self.count), max(_CHUNK // max(period.length, 1), 1)
 
         def linked(columns: dict[str, np.ndarray]) -> Chunk:
-            asked = np.minimum(columns["free_requested"], self.events())
-            return linker.link(columns | {"free_requested": asked})
+            delay = np.minimum(columns["free_requested"], self.events())
+            return linker.link(columns | {"free_requested": delay})
 
         yield linked(columns_in(period.first))
         for first in range(0, len(later) if period.length else 0, together):

@@ -14,7 +14,7 @@ from jitalloc.support.arguments import as_number, listed
 from jitalloc.traces.allocations import category_codes
 from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.columns import CATEGORIES
-from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, read
+from jitalloc.traces.reshape.recipe import Part, Readable, Recipe, known_length, read
 from jitalloc.traces.reshape.rows import changed, joined, take
 from jitalloc.traces.stacks import source_line
 from jitalloc.units import MAX_SIZE, format_size
@@ -40,15 +40,15 @@ class Choice:
             words.append("that a mask chose")
         return " ".join(words)
 
-    def among(self, source: Source) -> Iterator[tuple[Part, np.ndarray]]:
+    def among(self, trace: Readable) -> Iterator[tuple[Part, np.ndarray]]:
         """Each chunk, and which of its events are chosen allocations."""
-        lines, categories, first, made = _Lines(source, self.lines or []), _Categories(source), 0, 0
-        for chunk in read(source):
+        lines, categories, first, made = _Lines(trace, self.lines or []), _Categories(trace), 0, 0
+        for chunk in read(trace):
             chosen = chunk.op == OP_ALLOC
             if self.mask is not None:
                 count = int(np.count_nonzero(chosen))
                 if made + count > len(self.mask):
-                    raise self._wrong_length(made + count if isinstance(source, Chunk) else "more")
+                    raise self._wrong_length(made + count if isinstance(trace, Chunk) else "more")
                 chosen[chosen.copy()] = self.mask[made : made + count]
                 made += count
             if self.lines is not None:
@@ -101,13 +101,13 @@ def _booleans(mask: Any) -> np.ndarray:
 class _Lines:
     """Finds the stacks whose source line holds any of some texts as whole words."""
 
-    def __init__(self, source: Source, texts: list[str]) -> None:
-        self._source, self._lines = source, list[str]()
+    def __init__(self, trace: Readable, texts: list[str]) -> None:
+        self._trace, self._lines = trace, list[str]()
         self._patterns = {text: _whole_words(text) for text in texts}
         self._matching = np.zeros(0, bool)
 
     def matching(self) -> np.ndarray:
-        new = [source_line(stack) for stack in self._source.origin.stacks[len(self._lines) :]]
+        new = [source_line(stack) for stack in self._trace.origin.stacks[len(self._lines) :]]
         found = [any(each.search(line) for each in self._patterns.values()) for line in new]
         self._lines += new
         self._matching = np.append(self._matching, np.array(found, bool))
@@ -124,28 +124,29 @@ class _Lines:
 
 
 def _whole_words(text: str) -> re.Pattern[str]:
-    before, after = (r"(?<!\w)" * text[0].isalnum(), r"(?!\w)" * text[-1].isalnum())
+    before = r"(?<!\w)" if text[0].isalnum() else ""
+    after = r"(?!\w)" if text[-1].isalnum() else ""
     return re.compile(before + re.escape(text) + after)
 
 
 class _Categories:
     """Categories that a stream does not state are inferred, which needs all of it in memory."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, trace: Readable) -> None:
+        self._trace = trace
         self._inferred: np.ndarray | None = None
 
     def of(self, chunk: Chunk, first: int) -> np.ndarray:
-        if first == 0 and "category" not in chunk.columns and self._source.origin.stacks[1:]:
-            self._inferred = category_codes(joined(list(iter(self._source))), self._source.origin)
+        if first == 0 and "category" not in chunk.columns and self._trace.origin.stacks[1:]:
+            self._inferred = category_codes(joined(list(iter(self._trace))), self._trace.origin)
         if self._inferred is None:
             return chunk["category"]
         return self._inferred[first : first + len(chunk)]
 
 
 class Without(Recipe):
-    def __init__(self, source: Source, choice: Choice) -> None:
-        super().__init__(source)
+    def __init__(self, trace: Readable, choice: Choice) -> None:
+        super().__init__(trace)
         if choice.mask is None and choice.lines is None and choice.categories is None:
             raise ArgumentError("say what to leave out: a mask, source= or category=")
         self._choice = choice
@@ -172,8 +173,8 @@ def _add_frees(op: np.ndarray, slot: np.ndarray, chosen: np.ndarray, dropped: np
 
 
 class Rescaled(Recipe):
-    def __init__(self, source: Source, factor: float, choice: Choice) -> None:
-        super().__init__(source)
+    def __init__(self, trace: Readable, factor: float, choice: Choice) -> None:
+        super().__init__(trace)
         number = as_number(factor)
         if number is None or not 0 < number <= MAX_SIZE:
             raise ArgumentError(f"the factor must be a number above 0, up to 2**50, not {factor!r}")

@@ -10,13 +10,14 @@ from jitalloc.compiled.jit import entry, highest_bit, inlined
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.support.progress import progress
 from jitalloc.support.text import Answer, Section, Table
-from jitalloc.traces.reshape.recipe import Source, known_length, read
+from jitalloc.traces.reshape.recipe import Readable, known_length, read
 from jitalloc.units import format_size
 
 _CLASSES = 32
 """Class k holds the values above 4**(k - 1), up to 4**k."""
 _BLOCKS, _BYTES, _FREED, _LIFETIMES, _LIVED, _LIVED_BYTES = range(6)
 _LIVE, _PEAK, _PEAK_EVENT, _LIVE_SUM, _LARGEST = range(5)
+_SIZE, _BORN = range(2)
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +76,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     return [f"{row['blocks']:,}", format_size(row["bytes"])]
 
 
-def summarise(trace: Source) -> Summary:
+def summarise(trace: Readable) -> Summary:
     """Reads the trace once, in memory that grows only with its live blocks."""
     classes, totals = np.zeros((_CLASSES, 6)), np.zeros(5)  # doubles cannot overflow
     held, events = np.zeros((0, 2), np.int64), 0
@@ -112,7 +113,7 @@ def summarise(trace: Source) -> Summary:
     )
 
 
-def _notes(trace: Source) -> Iterable[str]:
+def _notes(trace: Readable) -> Iterable[str]:
     if old := trace.origin.old_blocks:
         yield f"Blocks older than the trace, whose lifetimes count from its start: {old:,}."
     if trace.origin.recording and (failed := len(trace.origin.recording.failures)):
@@ -143,7 +144,7 @@ def _count(
         slot, event = slots[row], first + row
         if op[row] == OP_ALLOC:
             size = sizes[row]
-            held[slot, 0], held[slot, 1] = size, event
+            held[slot, _SIZE], held[slot, _BORN] = size, event
             classes[_class_of(size), _BLOCKS] += 1
             classes[_class_of(size), _BYTES] += size
             totals[_LIVE] += size
@@ -151,7 +152,7 @@ def _count(
             if totals[_LIVE] > totals[_PEAK]:
                 totals[_PEAK], totals[_PEAK_EVENT] = totals[_LIVE], event
         elif op[row] == OP_FREE:
-            size, lifetime = held[slot, 0], event - held[slot, 1]
+            size, lifetime = held[slot, _SIZE], event - held[slot, _BORN]
             classes[_class_of(size), _FREED] += 1
             classes[_class_of(size), _LIFETIMES] += lifetime
             classes[_class_of(lifetime), _LIVED] += 1

@@ -8,12 +8,12 @@ from jitalloc.errors import ArgumentError
 from jitalloc.support.arguments import MAX_COUNT, whole_number
 from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.lifetimes import still_live
-from jitalloc.traces.reshape.recipe import Part, Recipe, Source, known_length, read
+from jitalloc.traces.reshape.recipe import Part, Readable, Recipe, known_length, read
 from jitalloc.traces.reshape.rows import changed, joined, take
 
 
 class Window(Recipe):
-    def __init__(self, source: Source, events: slice) -> None:
+    def __init__(self, source: Readable, events: slice) -> None:
         super().__init__(source)
         if not isinstance(events, slice):
             raise ArgumentError(f"a window is a slice of events, such as [10:20], not [{events!r}]")
@@ -62,7 +62,7 @@ class Window(Recipe):
         yield from self._carried(live)
 
     def _carried(self, live: Part | None) -> Iterator[Part]:
-        """The live blocks belong to none of the window's steps, and a failed request is none."""
+        """The blocks live at the window's start, without failed requests and without steps."""
         if live is not None:
             failed = np.isin(live.event, failed_events(self.sources[0].origin))
             yield Part(changed(take(live.chunk, ~failed), {"step": None}), live.event[~failed])

@@ -200,18 +200,18 @@ class Workload(Stream):
     ) -> None:
         super().__init__(generate, whole_number(events, "events"))
         self._generate = generate
-        self.seed = _checked_seed(seed)
+        self._seed = _checked_seed(seed)
         self.origin = Origin(source=f"the {name} workload")
 
     def with_seed(self, seed: int) -> "Workload":
         """The same workload with other random numbers."""
         other = copy.copy(self)
-        other.seed = _checked_seed(seed)
+        other._seed = _checked_seed(seed)
         return other
 
     def __iter__(self) -> Iterator[Chunk]:
         left = len(self)
-        batches = self._generate(np.random.default_rng(self.seed))
+        batches = self._generate(np.random.default_rng(self._seed))
         while left:
             chunk = take(_chunk(*next(batches)), slice(left))
             left -= len(chunk)
@@ -221,8 +221,8 @@ class Workload(Stream):
 class _EqualSteps(Workload, Cyclic):
     """Training at one sequence length, where only the first step differs."""
 
-    def cycle(self) -> Cycle:
-        steps = self._generate(np.random.default_rng(self.seed), chunk=0)
+    def _cycle(self) -> Cycle:
+        steps = self._generate(np.random.default_rng(self._seed), chunk=0)
         return Cycle(_chunk(*next(steps)), _chunk(*next(steps)))
 
 

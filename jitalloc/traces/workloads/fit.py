@@ -17,7 +17,7 @@ from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.lifetimes import freed_at
 from jitalloc.traces.origin import UNKNOWN
 from jitalloc.traces.trace import Trace
-from jitalloc.traces.workloads.generators import CHUNK, Batches, living
+from jitalloc.traces.workloads.generators import CHUNK, Batches, from_lifetimes
 from jitalloc.units import MAX_SIZE
 
 _TOLERANCE = 0.08
@@ -35,7 +35,7 @@ class Fitted:
     reach: float = 0.0
 
     def __call__(self, rng: np.random.Generator) -> Batches:
-        return living(self._blocks(rng))
+        return from_lifetimes(self._blocks(rng))
 
     def _blocks(self, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield self.lasting, np.full(len(self.lasting), MAX_SIZE)

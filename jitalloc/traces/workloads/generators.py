@@ -15,6 +15,7 @@ Draw = Callable[[np.random.Generator, int], np.ndarray]
 Columns = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 CHUNK = 1 << 17
+_DEATH, _SLOT = range(2)
 _FLOAT, _HEAD, _VOCABULARY = 4, 64, 32_000
 
 
@@ -63,7 +64,9 @@ _WEIGHTS = (3, 1, 4, 4)
 _SCORES = 0
 _SAVED = (1, 3, _SCORES, 1, 1, 1, 4, 4, 1)
 _TENSORS = 2 * len(_WEIGHTS)  # each weight has a bias
-_LAYER_SLOTS = 4 * _TENSORS + 2 * len(_SAVED)
+_WEIGHT, _GRADIENT, _MOMENTS, _ACTIVATION = 0, 1, 2, 4
+"""The roles of a layer's tensors. Adam has two moments, so they take two numbers."""
+_LAYER_SLOTS = _ACTIVATION * _TENSORS + 2 * len(_SAVED)
 _FLOW, _SCRATCH, _LOGITS, _FIRST_LAYER = 1, 3, 5, 7
 
 
@@ -87,8 +90,7 @@ def _parameter_size(tensor: int, hidden: int) -> int:
 
 
 @inlined
-def _parameter_slot(layer: int, role: int, tensor: int) -> int:
-    """Roles are 0 for the weight, 1 for its gradient, and 2 and 3 for Adam's moments."""
+def _layer_slot(layer: int, role: int, tensor: int) -> int:
     return _FIRST_LAYER + layer * _LAYER_SLOTS + role * _TENSORS + tensor
 
 
@@ -99,7 +101,8 @@ def _train(
     at = 0
     for layer in range(layers if first else 0):
         for tensor in range(_TENSORS):
-            at = _alloc(out, at, _parameter_slot(layer, 0, tensor), _parameter_size(tensor, hidden))
+            size = _parameter_size(tensor, hidden)
+            at = _alloc(out, at, _layer_slot(layer, _WEIGHT, tensor), size)
     for length in lengths:
         tokens, scores = batch * length, _FLOAT * batch * max(hidden // _HEAD, 1) * length * length
         at = _forward(out, at, layers, tokens, _FLOAT * tokens * hidden, scores)
@@ -113,7 +116,7 @@ def _train(
 def _forward(out: Columns, at: int, layers: int, tokens: int, unit: int, scores: int) -> int:
     for layer in range(layers):
         for saved in range(len(_SAVED)):
-            size, slot = _SAVED[saved] * unit or scores, _parameter_slot(layer, 4, 2 * saved)
+            size, slot = _SAVED[saved] * unit or scores, _layer_slot(layer, _ACTIVATION, 2 * saved)
             at = _alloc(out, at, _SCRATCH, size)
             at = _alloc(out, at, slot, size)
             at = _alloc(out, at, slot + 1, _FLOAT * tokens)  # a statistic for each token
@@ -129,12 +132,11 @@ def _backward(out: Columns, at: int, layers: int, hidden: int, unit: int, scores
     flow = _FLOW  # the gradient that flows back takes turns in two slots
     for layer in range(layers - 1, -1, -1):
         for saved in range(len(_SAVED) - 1, -1, -1):
-            slot = _parameter_slot(layer, 4, 2 * saved)
+            slot = _layer_slot(layer, _ACTIVATION, 2 * saved)
             at = _alloc(out, at, 2 * _FLOW + 1 - flow, _SAVED[saved] * unit or scores)
             if saved < _TENSORS:
-                at = _alloc(
-                    out, at, _parameter_slot(layer, 1, saved), _parameter_size(saved, hidden)
-                )
+                size = _parameter_size(saved, hidden)
+                at = _alloc(out, at, _layer_slot(layer, _GRADIENT, saved), size)
             at = _free(out, _free(out, _free(out, at, flow), slot + 1), slot)
             flow = 2 * _FLOW + 1 - flow
     return _free(out, at, flow)
@@ -145,13 +147,13 @@ def _update(out: Columns, at: int, layers: int, hidden: int, first: bool) -> int
     for layer in range(layers):
         for tensor in range(_TENSORS):
             size = _parameter_size(tensor, hidden)
-            for role in range(2, 4 if first else 0):
-                at = _alloc(out, at, _parameter_slot(layer, role, tensor), size)
+            for role in range(_MOMENTS, _MOMENTS + 2 if first else 0):
+                at = _alloc(out, at, _layer_slot(layer, role, tensor), size)
             at = _alloc(out, _alloc(out, at, _SCRATCH, size), _SCRATCH + 1, size)
             at = _free(out, _free(out, at, _SCRATCH), _SCRATCH + 1)
     for layer in range(layers):
         for tensor in range(_TENSORS):
-            at = _free(out, at, _parameter_slot(layer, 1, tensor))
+            at = _free(out, at, _layer_slot(layer, _GRADIENT, tensor))
     return at
 
 
@@ -198,10 +200,12 @@ def _serve(
 
 
 def synthetic(sizes: Draw, lifetimes: Draw, rng: np.random.Generator) -> Batches:
-    return living((sizes(rng, CHUNK // 2), lifetimes(rng, CHUNK // 2)) for _ in itertools.count())
+    return from_lifetimes(
+        (sizes(rng, CHUNK // 2), lifetimes(rng, CHUNK // 2)) for _ in itertools.count()
+    )
 
 
-def living(blocks: Iterator[tuple[np.ndarray, np.ndarray]]) -> Batches:
+def from_lifetimes(blocks: Iterator[tuple[np.ndarray, np.ndarray]]) -> Batches:
     """The events of blocks that come in batches of sizes and lifetimes."""
     queue = np.zeros((0, 2), np.int64)
     now = live = 0
@@ -211,37 +215,38 @@ def living(blocks: Iterator[tuple[np.ndarray, np.ndarray]]) -> Batches:
             slots = np.arange(len(queue), 2 * (live + count)) + 1
             queue = np.concatenate([queue, np.column_stack([slots, slots])])
         out = _columns(2 * count + live)
-        rows, live = _live_out(out, queue, live, now, sizes, lifetimes)
+        rows, live = _emit_lifetimes(out, queue, live, now, sizes, lifetimes)
         yield _batch(out, rows, len(queue) + 1)
         now += count
 
 
 @entry
-def _live_out(
+def _emit_lifetimes(
     out: Columns, queue: np.ndarray, live: int, now: int, sizes: np.ndarray, lifetimes: np.ndarray
 ) -> tuple[int, int]:
     """`queue[:live]` is a binary heap of (time of death, slot). The spare slots lie after it."""
     at = 0
     for made in range(len(sizes)):
-        slot, death = queue[live, 1], now + made + lifetimes[made]
+        slot, death = queue[live, _SLOT], now + made + lifetimes[made]
         at = _alloc(out, at, slot, sizes[made])
         _sift_up(queue, live, death, slot)
         live += 1
-        while live and queue[0, 0] <= now + made + 1:
-            slot = queue[0, 1]
+        while live and queue[0, _DEATH] <= now + made + 1:
+            slot = queue[0, _SLOT]
             at = _free(out, at, slot)
             live -= 1
-            _sift_up(queue, _sink_gap(queue, live), queue[live, 0], queue[live, 1])
-            queue[live, 1] = slot
+            _sift_up(queue, _sink_gap(queue, live), queue[live, _DEATH], queue[live, _SLOT])
+            queue[live, _SLOT] = slot
     return at, live
 
 
 @inlined
 def _sift_up(queue: np.ndarray, at: int, death: int, slot: int) -> None:
-    while at and queue[(at - 1) // 2, 0] > death:
-        queue[at, 0], queue[at, 1] = queue[(at - 1) // 2, 0], queue[(at - 1) // 2, 1]
-        at = (at - 1) // 2
-    queue[at, 0], queue[at, 1] = death, slot
+    while at and queue[(at - 1) // 2, _DEATH] > death:
+        parent = (at - 1) // 2
+        queue[at, _DEATH], queue[at, _SLOT] = queue[parent, _DEATH], queue[parent, _SLOT]
+        at = parent
+    queue[at, _DEATH], queue[at, _SLOT] = death, slot
 
 
 @inlined
@@ -250,7 +255,7 @@ def _sink_gap(queue: np.ndarray, live: int) -> int:
     at = 0
     while 2 * at + 1 < live:
         child = 2 * at + 1
-        child += child + 1 < live and queue[child + 1, 0] < queue[child, 0]
-        queue[at, 0], queue[at, 1] = queue[child, 0], queue[child, 1]
+        child += child + 1 < live and queue[child + 1, _DEATH] < queue[child, _DEATH]
+        queue[at, _DEATH], queue[at, _SLOT] = queue[child, _DEATH], queue[child, _SLOT]
         at = child
     return at
