@@ -36,6 +36,10 @@ class NotATrace(TraceError):
     """A file of another kind, as opposed to a trace that is damaged."""
 
 
+class _LongLine(TraceError):
+    """Text with a line of more than `MAX_LINE` bytes."""
+
+
 class Source:
     """A path or an open file, which can be read from its start any number of times.
 
@@ -253,7 +257,8 @@ class Source:
                 end = end if stream.peek(1) else len(data)
                 data, rest = data[:end], data[end:]
                 if len(rest) > MAX_LINE or has_long_line(data := unix_lines(data)):
-                    raise self.error(f"a line is longer than the limit of {format_size(MAX_LINE)}")
+                    limit = format_size(MAX_LINE)
+                    raise _LongLine(f"{self.name}: a line is longer than the limit of {limit}")
                 if data:
                     yield data
 
@@ -266,9 +271,15 @@ class Source:
             first += len(lines)
 
     def search(self, found: Callable[[bytes], object]) -> bool:
-        """Whether `found` is true of any block in the first `SEARCH_BYTES` of the text."""
+        """Whether `found` is true of any block in the first `SEARCH_BYTES` of the text.
+
+        Raises `NotATrace` if a line that is too long for a log comes before any such block.
+        """
         blocks = islice(self.blocks(), SEARCH_BYTES // MiB)
-        return any(found(block.replace(b"\xc2\xa0", b" ")) for block in blocks)
+        try:
+            return any(found(block.replace(b"\xc2\xa0", b" ")) for block in blocks)
+        except _LongLine as error:
+            raise NotATrace(error) from None
 
 
 def _is_piped(file: Any) -> bool:

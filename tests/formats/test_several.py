@@ -77,6 +77,17 @@ def test_other_files_in_a_folder_are_named_in_a_note(ranks):
         read_traces([ranks / "rank0.pickle", ranks / "config.json"])
 
 
+@pytest.mark.parametrize(
+    "data",
+    [json.dumps({"text": "x" * 5 * MiB}).encode(), pickle.dumps([0.5]), pickle.dumps([{"n": 1}])],
+    ids=["one long line", "a list of numbers", "a list of dictionaries"],
+)
+def test_a_jobs_other_data_is_not_taken_for_a_damaged_trace(ranks, data):
+    (ranks / "other").write_bytes(data)
+    notes = [trace.origin.notes[0] for trace in read_traces(ranks).values()]
+    assert notes == ["Not read, since they are not traces: other."] * 3
+
+
 @pytest.mark.parametrize(("name", "kept"), [("rank3.pickle", 0), ("last.pickle", 100)])
 def test_a_rank_that_is_empty_or_cut_short_is_an_error(ranks, name, kept):
     (ranks / name).write_bytes((ranks / "rank0.pickle").read_bytes()[:kept])

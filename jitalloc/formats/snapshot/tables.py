@@ -97,7 +97,7 @@ class Contents:
 
     def __init__(self, data: Any, source: str, if_empty: int | str = 0) -> None:
         """`if_empty` is the device of a snapshot that holds nothing."""
-        if isinstance(data, list | tuple):
+        if isinstance(data, list | tuple) and (not data or any(map(_is_segment, data))):
             data = {"segments": data}
         if not isinstance(data, Mapping) or not ("segments" in data or "device_traces" in data):
             raise NotATrace(f"{source}: it is not a PyTorch snapshot: it has no segments")
@@ -166,6 +166,10 @@ class Contents:
             invented=self._invented,
             notes=[HOST_NOT_READ] if self._has_host else [],
         )
+
+
+def _is_segment(item: Any) -> bool:
+    return isinstance(item, Mapping) and ("total_size" in item or "blocks" in item)
 
 
 def _places(kind: str) -> Callable[[int], str]:

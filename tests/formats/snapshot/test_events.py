@@ -251,7 +251,7 @@ def test_a_device_of_the_wrong_type_is_refused():
     [
         ({"weights": [1.0]}, "not a PyTorch snapshot"),
         ({"segments": 3}, "segments is not a list"),
-        ([1], "segment 0: it is not a dictionary"),
+        ([EMPTY, 1], "segment 1: it is not a dictionary"),
         (snapshot([], [*frees(0, 8), entry("alloc", 0, -8)]), "entry 2: size is not from 0 to"),
         (snapshot([], [entry("alloc", 0, 2**51)]), "entry 0: size is not from 0 to 1 PiB"),
         (snapshot([], [entry("alloc", 0, "8")]), "size is not a whole number"),
