@@ -21,7 +21,14 @@ from jitalloc.traces.origin import Frame, Origin
 from jitalloc.traces.reshape.join import Concatenation, Interleaving
 from jitalloc.traces.reshape.recipe import Readable, Recipe
 from jitalloc.traces.reshape.repeat import Repetition
-from jitalloc.traces.reshape.rows import StackTable, changed, columns_in, has_stacks, joined
+from jitalloc.traces.reshape.rows import (
+    StackTable,
+    changed,
+    columns_in,
+    has_stacks,
+    joined,
+    shifted,
+)
 from jitalloc.traces.reshape.select import Rescaled, Without, choose
 from jitalloc.traces.reshape.summary import Summary, summarise
 from jitalloc.traces.reshape.window import Window
@@ -237,18 +244,30 @@ class Stream(_Data["Stream"]):
             raise ArgumentError("this stream has been read; give Stream a function to read again")
         self._read = True
         linker = Linker(Places(self.origin.source))
-        empty = True
-        for table in self._chunks() if callable(self._chunks) else self._chunks:
+        empty, events = True, 0
+        for table in self._tables():
             empty, self._had_chunks = False, True
-            yield linker.link(self._columns_of(table))
+            chunk = linker.link(self._columns_of(table, events))
+            events += len(chunk)
+            yield chunk
         if empty and self._had_chunks:
             raise ArgumentError(
                 "this stream is empty when read again: its function must return a new iterator"
             )
 
-    def _columns_of(self, table: Any) -> dict[str, Any]:
+    def _tables(self) -> Iterator[Any]:
+        tables = self._chunks() if callable(self._chunks) else self._chunks
+        try:
+            return iter(tables)
+        except TypeError as error:
+            raise ArgumentError(f"a Stream's function must yield chunks: {error}") from error
+
+    def _columns_of(self, table: Any, first: int) -> dict[str, Any]:
+        """`first` is the number of the chunk's first event. A `Trace` counts its own from 0."""
         if isinstance(table, Chunk):
             columns: dict[str, Any] = columns_in(table)
+            if isinstance(table, Trace) and "free_requested" in columns:
+                columns["free_requested"] = shifted(table["free_requested"], first)
             owner = table if isinstance(table, Trace) else self._chunks
             is_known = isinstance(owner, Events) and has_stacks(table, owner.origin)
             columns["stack"] = self._adopt_stacks(owner)[table["stack"]] if is_known else None

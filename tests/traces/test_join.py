@@ -73,8 +73,9 @@ def test_tenants_do_not_share_private_pools():
     assert pools[3] > 1
 
 
-def test_traces_that_are_joined_twice_do_not_share_private_pools():
-    trace = trace_of("a=1 b=1", pool=[1, 2])
+@pytest.mark.parametrize("pool", [2, 2**63 - 1])
+def test_traces_that_are_joined_twice_do_not_share_private_pools(pool):
+    trace = trace_of("a=1 b=1", pool=[1, pool])
     for made in (trace.interleave(trace).interleave(trace), trace.concat(trace.concat(trace))):
         assert len(set(made["pool"][made.op == 0].tolist()) - {0}) == 6
 

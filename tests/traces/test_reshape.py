@@ -2,6 +2,8 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
@@ -115,6 +117,7 @@ def test_a_mask_chooses_rows_of_allocations_and_a_null_chooses_none():
     trace = trace_of("a=1 b=2 -b c=4 -a")
     brief = pc.less(trace.allocations()["lifetime"], 2)
     nullable = [pd.Series(brief.to_pylist(), dtype=kind) for kind in ("boolean", "bool[pyarrow]")]
+    nullable += [pl.Series(brief.to_pylist()), brief.combine_chunks()]
     for mask in (brief, [False, True, False], brief.to_pandas().eq(True), *nullable):
         for made in either(trace, lambda given, mask=mask: given.without(mask)):
             assert levels(made) == [1, 5, 4]
@@ -127,6 +130,8 @@ def test_a_mask_chooses_rows_of_allocations_and_a_null_chooses_none():
         ({"mask": [True]}, "1 values, but the trace has 1.. allocations"),
         ({"mask": [True] * 200}, "200 values"),
         ({"mask": [1, 5]}, "true or false"),
+        ({"mask": pa.array([1, 5])}, "true or false"),
+        ({"mask": pa.chunked_array([["model.py"]])}, "true or false"),
         ({"mask": [[True], [True, False]]}, "true or false"),
         ({"mask": "model.py"}, "use source="),
         ({"source": "optimizer.py:7"}, "no block .* include .*optimizer.py:74 in step"),

@@ -165,6 +165,16 @@ def test_a_stream_of_traces_keeps_the_stacks_of_each(tmp_path, given):
     assert "train.py:2" in str(ja.explain(ja.Stream([made(1), made(2)])))
 
 
+def test_a_stream_of_traces_counts_delayed_frees_from_its_own_start():
+    step = ja.Trace([0, 0, 1, 1], [1, 2, 1, 2], [8, 8, 0, 0], free_requested=[1, -1, -1, -1])
+    assert ja.Stream([step, step]).allocations()["free_requested"].to_pylist() == [1, -1, 5, -1]
+
+
+def test_a_function_that_gives_no_chunks_is_refused():
+    with pytest.raises(ja.ArgumentError, match="function must yield chunks"):
+        ja.Stream(lambda: None).load()
+
+
 def test_a_traces_repr_holds_no_escape_codes(tmp_path):
     path = tmp_path / "\x1b[2J.parquet"
     ja.Trace(["alloc"], [1], [8]).write(path)

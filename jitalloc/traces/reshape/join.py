@@ -45,6 +45,7 @@ class _Join(Recipe):
         super().__init__(*sources)
         self._table = StackTable()
         self._numbers = [np.empty(0, np.int64) for _ in sources]
+        self._pools: dict[tuple[int, int], int] = {}
 
     def events(self) -> int | None:
         lengths = [known_length(source) for source in self.sources]
@@ -61,6 +62,12 @@ class _Join(Recipe):
         self._numbers[number] = np.concatenate([known, new])
         return self._numbers[number]
 
+    def _pool_numbers(self, number: int, column: np.ndarray) -> np.ndarray:
+        """One trace's `pool` column in the joined numbering. The ordinary pool stays 0."""
+        known, (pools, rows) = self._pools, np.unique(column, return_inverse=True)
+        new = [known.setdefault((number, p), len(known) + 1) if p else 0 for p in pools.tolist()]
+        return np.array(new, np.int64)[rows]
+
     def _read(self, number: int) -> Iterator[Part]:
         source, count, first = self.sources[number], len(self.sources), 0
         for chunk in filter(len, read(source)):
@@ -68,8 +75,7 @@ class _Join(Recipe):
             if has_stacks(chunk, source.origin):
                 own["stack"] = self._stack_numbers(number)[chunk["stack"]]
             if "pool" in chunk.columns:
-                pool = chunk["pool"]
-                own["pool"] = np.where(pool > 0, (pool - 1) * count + number + 1, 0)
+                own["pool"] = self._pool_numbers(number, chunk["pool"])
             yield Part(changed(chunk, own), first + np.arange(len(chunk)), number)
             first += len(chunk)
 

@@ -14,7 +14,7 @@ from jitalloc.traces.cycle import Cycle
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
 from jitalloc.traces.origin import UNKNOWN, Origin
 from jitalloc.traces.reshape.recipe import Readable, Recipe, counted, read, reshaped
-from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, take
+from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, shifted, take
 from jitalloc.units import format_size
 
 _CHUNK = 1 << 17
@@ -57,7 +57,7 @@ class Period:
         later = np.where(delay == UNKNOWN, UNKNOWN, np.maximum(delay, old) + self.length)
         own = delay[replacements]
         delay[replacements] = np.where(own == UNKNOWN, later[replaced], own)
-        later[replacements] = _moved(delay[replacements], self.length)
+        later[replacements] = shifted(delay[replacements], self.length)
         born = born_at(trace)
         self.first = changed(trace, {"id": born, "free_requested": delay, "address": None})
         second = changed(self.first, {"id": self.second_id[born], "free_requested": later})
@@ -68,7 +68,7 @@ class Period:
         for name in set(_CLOCKS) & set(trace.columns):
             known = body[name][body[name] != UNKNOWN]
             self.strides[name] = stride = int(np.ptp(known)) + 1 if len(known) else 0
-            body = changed(body, {name: _moved(body[name], stride)})
+            body = changed(body, {name: shifted(body[name], stride)})
             seam = changed(
                 seam, {name: np.full(len(seam), body[name][0] if len(body) else UNKNOWN)}
             )
@@ -79,7 +79,7 @@ class Period:
         shifts = np.repeat(np.arange(repetitions.start, repetitions.stop) - 1, self.length)
         tiled = {name: np.tile(self.second[name], len(repetitions)) for name in self.second.columns}
         moving = {name: stride for name, stride in self.strides.items() if name in tiled}
-        return tiled | {name: _moved(tiled[name], shifts * by) for name, by in moving.items()}
+        return tiled | {name: shifted(tiled[name], shifts * by) for name, by in moving.items()}
 
     def cycle(self) -> Cycle:
         """The first repetition as the head, and one or two later ones as the body.
@@ -107,10 +107,6 @@ class Period:
 
 def _for_replay(chunk: Chunk) -> dict[str, np.ndarray]:
     return {name: chunk[name] for name in chunk.columns if name in _REPLAYED}
-
-
-def _moved(column: np.ndarray, by: np.ndarray | int) -> np.ndarray:
-    return np.where(column == UNKNOWN, UNKNOWN, column + by)
 
 
 class Repetition(Recipe):

@@ -8,7 +8,7 @@ from jitalloc.engine.ops import OP_FREE
 from jitalloc.traces.chunk import Chunk, Linker, Links
 from jitalloc.traces.column_names import EVENT
 from jitalloc.traces.columns import Places
-from jitalloc.traces.origin import Origin, Stack
+from jitalloc.traces.origin import UNKNOWN, Origin, Stack
 
 
 def columns_in(chunk: Chunk) -> dict[str, np.ndarray]:
@@ -32,6 +32,11 @@ def changed(chunk: Chunk, columns: Mapping[str, np.ndarray | None]) -> Chunk:
     """The chunk with these columns replaced, or left out where they are None."""
     merged = {**columns_in(chunk), **columns}
     return Chunk({name: new for name, new in merged.items() if new is not None}, chunk.links)
+
+
+def shifted(column: np.ndarray, by: np.ndarray | int) -> np.ndarray:
+    """The column with `by` added to each value that is not `UNKNOWN`."""
+    return np.where(column == UNKNOWN, UNKNOWN, column + by)
 
 
 def frees_of(allocations: Chunk) -> Chunk:

@@ -33,9 +33,9 @@ class Choice:
     def __str__(self) -> str:
         words = ["the blocks"]
         if self.categories is not None:
-            words.append(f"of category {' or '.join(self.categories)}")
+            words.append(f"of category {' or '.join(self.categories) or '(none)'}")
         if self.lines is not None:
-            words.append(f"from {' or '.join(self.lines)}")
+            words.append(f"from {' or '.join(self.lines) or '(none)'}")
         if self.mask is not None:
             words.append("that a mask chose")
         return " ".join(words)
@@ -82,9 +82,10 @@ def choose(mask: Any, source: Any, category: Any) -> Choice:
 
 def _booleans(mask: Any) -> np.ndarray:
     """A null, which tables give for a comparison with a null, chooses nothing."""
-    if hasattr(mask, "fill_null"):  # Arrow and Polars
+    kind = str(getattr(mask, "dtype", getattr(mask, "type", "")))
+    if kind in ("bool", "Boolean") and hasattr(mask, "fill_null"):  # Arrow and Polars
         mask = mask.fill_null(False)
-    elif str(getattr(mask, "dtype", "")) in ("boolean", "bool[pyarrow]"):  # pandas
+    elif kind in ("boolean", "bool[pyarrow]"):  # pandas
         mask = mask.to_numpy(bool, na_value=False)
     try:
         values = np.array(mask)
