@@ -148,7 +148,7 @@ class PaddleAutoGrowth(Model):
 
     def pool_for(self, heap: Heap, lane: int, size: int) -> int:
         settings = heap.settings_record[0]
-        size += settings["extra_padding_size"]
+        size += heap.alignment + settings["extra_padding_size"]
         size += -size % settings["alignment"]
         return SMALL if size <= settings["small_pool_size"] else LARGE
 

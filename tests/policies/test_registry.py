@@ -4,6 +4,7 @@ import pytest
 
 import jitalloc as ja
 from jitalloc.policies.registry import BUILT_IN
+from jitalloc.replay.run import Run, Setup
 from tests.events import placed, trace_of
 
 NAMES = [model.name for model in BUILT_IN]
@@ -45,6 +46,16 @@ def test_alignment_asks_for_that_much_more_and_skips_to_a_multiple(name, alignme
     inner = placed(trace_of(" ".join(f"a{n}={n + alignment}" for n in sizes)), name)
     outer = placed(trace_of(" ".join(f"a{n}={n}" for n in sizes)), ja.policy(name, align=alignment))
     assert outer == [(s, offset + -offset % alignment, block) for s, offset, block in inner]
+
+
+@pytest.mark.parametrize(
+    "text", ["torch-caching", "paddle-auto-growth small_pool_size_in_mb:1", "slab slab_size:1MiB"]
+)
+@pytest.mark.parametrize("size", [2**20 - 4096, 2**20 - 4095])
+def test_the_pool_named_for_an_aligned_request_is_the_one_that_serves_it(text, size):
+    policy = ja.policy(text, align=4096)
+    heap = Run(Setup(trace_of(f"a={size}"), policy, None)).finish().heap
+    assert policy.model.pool_for(heap, 0, size) == heap.segment_pool[1]
 
 
 def test_bfc_follows_the_capacity_unless_its_total_is_given():

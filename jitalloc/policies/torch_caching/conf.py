@@ -190,7 +190,7 @@ class TorchCaching(Model):
         return MiB if reads_total and not values["total_memory"] else 0
 
     def pool_for(self, heap: Heap, lane: int, size: int) -> int:
-        return pools.pool_for(lane, size + self.values["padding"])
+        return pools.pool_for(lane, size + heap.alignment + self.values["padding"])
 
     def pool_name(self, pool: int) -> str:
         return "large" if pools.is_large(pool) else "small"
