@@ -155,11 +155,6 @@ def brief_entry(function: Callable[..., Any]) -> Entry:
     return Entry(function, OPTIONS)
 
 
-def allocating_entry(function: Callable[..., Any]) -> Entry:
-    """An entry that may create arrays, at the price of reference counts in its own body."""
-    return Entry(function, OPTIONS | {"nogil": True, "_nrt": True})
-
-
 def compile_for_user(function: Entry, name: str, record: str) -> Callable[[int], int]:
     """`function.direct(1)`. If a user's code in it does not compile, `ArgumentError` says why."""
     try:

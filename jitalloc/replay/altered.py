@@ -8,6 +8,7 @@ import numpy as np
 from jitalloc.engine.ops import OP_FREE, OP_RELEASE
 from jitalloc.replay.run import length_of
 from jitalloc.traces.chunk import Chunk
+from jitalloc.traces.reshape.rows import changed, take
 from jitalloc.traces.trace import Events, Stream
 
 Choice = Callable[[Chunk, np.ndarray], np.ndarray]
@@ -26,8 +27,7 @@ class Muted(Stream):
         for chunk in self._trace:
             muted = self._chosen(chunk, np.arange(first, first + len(chunk)))
             op = np.where(muted & (chunk.op == OP_RELEASE), np.uint8(OP_FREE), chunk.op)
-            columns = {name: chunk[name] for name in chunk.columns}
-            yield Chunk(columns | {"op": op, "size": np.where(muted, 0, chunk.size)}, chunk.links)
+            yield changed(chunk, {"op": op, "size": np.where(muted, 0, chunk.size)})
             first += len(chunk)
 
 
@@ -41,10 +41,8 @@ class Cut(Stream):
     def __iter__(self) -> Iterator[Chunk]:
         first = 0
         for chunk in self._trace:
-            ends, links = self._ends - first, chunk.links
+            ends = self._ends - first
             bounds = [0, *ends[(ends > 0) & (ends < len(chunk))].tolist(), len(chunk)]
             for start, stop in pairwise(bounds):
-                lane = None if links.lane is None else links.lane[start:stop]
-                columns = {name: chunk[name][start:stop] for name in chunk.columns}
-                yield Chunk(columns, links._replace(slot=links.slot[start:stop], lane=lane))
+                yield take(chunk, slice(start, stop))
             first += len(chunk)

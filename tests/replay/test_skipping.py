@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 import jitalloc as ja
 from jitalloc.replay import skipping
 from jitalloc.replay.bound import live_peak
+from tests.events import MiB
 
-MiB = 1 << 20
 POLICIES = [
     "paddle-buddy max_chunk_size:8MiB",
     "paddle-auto-growth",

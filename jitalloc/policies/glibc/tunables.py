@@ -19,7 +19,7 @@ FIXED_IF_GIVEN = {
 }
 """Their values when not given. Giving one, even at this value, stops the thresholds from moving."""
 
-VARIABLES = {
+_VARIABLES = {
     "MALLOC_MMAP_THRESHOLD_": "mmap_threshold",
     "MALLOC_TRIM_THRESHOLD_": "trim_threshold",
     "MALLOC_TOP_PAD_": "top_pad",
@@ -72,7 +72,7 @@ def parse_line(text: str) -> dict[str, Any]:
                     tunables[name.removeprefix(PREFIX)] = _c_number(name, value)
         elif word.startswith("MALLOC_"):
             name, _, value = word.partition("=")
-            variables[VARIABLES.get(name, name)] = _c_number(name, value)
+            variables[_VARIABLES.get(name, name)] = _c_number(name, value)
         elif word not in ("export", "env"):
             others.append(word)
     found = variables | tunables | parse_pairs(" ".join(others))

@@ -36,7 +36,7 @@ from jitalloc.replay.stepping.stepper import (
 )
 from jitalloc.support.arguments import MAX_COUNT
 
-COUNTERS = (
+_COUNTERS = (
     *("requested", "allocated", "reserved"),
     *("failure_count", "system_allocations", "system_frees"),
 )
@@ -175,5 +175,5 @@ def _offer_counter(name: str) -> None:
         return lambda self: getattr(pointer_as(self._stepper.heap, HEAP), name)
 
 
-for _name in COUNTERS:
+for _name in _COUNTERS:
     _offer_counter(_name)
