@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable
 
 from jitalloc.policies.policy import Policy
-from jitalloc.policies.registry import BUILT_IN
 
 _HELPER = """
 import sys
@@ -20,10 +19,10 @@ for name in {names!r}:
 def compile_side_by_side(policies: Iterable[Policy], processes: int) -> None:
     """Put the built-in policies into the compile cache, if two or more of them are missing.
 
-    What another process fails to compile is compiled on first use, as ever.
+    What another process fails to compile is compiled on first use.
     """
-    built_in = {policy.name: policy for policy in policies if type(policy.model) in BUILT_IN}
-    if min(processes, len(built_in)) < 2 or getattr(sys, "frozen", False):
+    built_in = {policy.name: policy for policy in policies if policy.model.is_built_in}
+    if min(processes, len(built_in)) < 2 or not sys.executable or getattr(sys, "frozen", False):
         return
     missing = [name for name, policy in built_in.items() if policy.model.loop().awaits_cache(1)]
     own, *others = (missing[first::processes] for first in range(processes))

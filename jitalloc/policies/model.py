@@ -12,6 +12,7 @@ from jitalloc.engine.blocks import put_back
 from jitalloc.engine.heap import Heap
 from jitalloc.engine.replay import loop_for
 from jitalloc.engine.segments import release_idle
+from jitalloc.errors import ArgumentError
 from jitalloc.policies.platform import Platform, Share
 from jitalloc.policies.settings import Setting, parse_pairs
 
@@ -115,8 +116,8 @@ class Model:
     statistics: ClassVar[Statistics | None] = None
     state: ClassVar[tuple[str, ...]] = ()
     """The fields of the kernels' record that `Result.state` shows."""
-    trusted: ClassVar[bool] = True
-    """Whether the loop may assume that each block from `allocate` is large enough."""
+    is_built_in: ClassVar[bool] = True
+    """A user's policy may return too small a block, or have state outside its heap."""
     arena_settings: ClassVar[Mapping[str, Any]] = {}
     """Defaults that any arena needs, with or without a capacity."""
     _loops: ClassVar[dict[bool, Entry]]
@@ -146,7 +147,7 @@ class Model:
                 release,
                 resize,
                 cls.serves_empty,
-                cls.trusted,
+                cls.is_built_in,
                 guarded,
             )
         return cls._loops[guarded]
@@ -280,6 +281,21 @@ def as_record(fields: Mapping[str, Any]) -> np.ndarray:
         for name, value in fields.items()
     )
     return np.array([tuple(fields.values())], _record_type(formats))
+
+
+def check_state(state: Mapping[str, Any], owner: str) -> None:
+    """Raise `ArgumentError` unless `as_record` can hold each of a user's fields."""
+    for name, value in state.items():
+        try:
+            as_record({name: value})
+            is_numeric = np.asarray(value).dtype.kind in "biuf"
+        except (TypeError, ValueError, OverflowError):
+            is_numeric = False
+        if not is_numeric:
+            raise ArgumentError(
+                f"a field of {owner} state must be a number of 64 bits or an array of such "
+                f"numbers, unlike {name!r}: {value!r}"
+            )
 
 
 def _format_of(value: np.ndarray) -> tuple[str, tuple[int, ...]]:

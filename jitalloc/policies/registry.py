@@ -10,7 +10,7 @@ from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.glibc import Glibc
 from jitalloc.policies.glibc.tunables import ENVIRONMENT
-from jitalloc.policies.model import Layout, Model
+from jitalloc.policies.model import Layout, Model, check_state
 from jitalloc.policies.policy import Policy, with_defaults
 from jitalloc.policies.torch_caching import TorchCaching
 from jitalloc.policies.user import Definition, user_model
@@ -95,6 +95,8 @@ def register_policy(
         raise ArgumentError(f"{name} is a built-in policy: choose another name")
     if clashes := set(settings or ()) & {"align", "conf", *(state or ())}:
         raise ArgumentError(f"a setting cannot be called {min(clashes)!r}: the name is taken")
+    state = dict(state or {})
+    check_state(state, "a policy's")
     pools, header = whole_number(pools, "pools", 1, 1024), parse_size(header, "header")
     layout = Layout(
         pools,
@@ -122,7 +124,5 @@ def register_policy(
             raise ArgumentError(f"{role} must be an @njit function of {count} arguments")
         kernels[role] = recompiled(function)
     MODELS[name] = user_model(
-        Definition(
-            name, kernels, dict(settings or {}), dict(state or {}), layout, bool(serves_empty)
-        )
+        Definition(name, kernels, dict(settings or {}), state, layout, bool(serves_empty))
     )

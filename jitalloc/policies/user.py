@@ -20,7 +20,7 @@ class Definition(NamedTuple):
 
 class UserModel(Model):
     definition: ClassVar[Definition]
-    trusted = False
+    is_built_in = False
 
     def layout(self) -> Layout:
         return self.definition.layout

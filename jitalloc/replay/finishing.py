@@ -24,11 +24,16 @@ def finish_for_figures(run: Run) -> Run:
     with progress("replaying", events) as advance:
         if cycle and events:
             finish_skipping(run, cycle, events, advance)
-        elif cores() > 1 and threading.current_thread() is threading.main_thread():
+        elif run.can_change_threads and _has_spare_core():
             _while_reading(run, advance)
         else:
             return run.finish()
     return run.conclude()
+
+
+def _has_spare_core() -> bool:
+    """A run that is not on the main thread is taken to be one of several."""
+    return cores() > 1 and threading.current_thread() is threading.main_thread()
 
 
 def _while_reading(run: Run, advance: Callable[[int], None]) -> None:

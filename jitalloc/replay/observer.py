@@ -1,4 +1,4 @@
-"""A user's compiled function that watches a replay, and the built-in measures, which are such."""
+"""Compiled functions that watch a replay: a user's `Observer`, and the built-in measures."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from jitalloc.compiled.jit import (
 from jitalloc.engine.heap import CACHED, FREE, HUGE, TIMELINE_POINTS, USED, Heap
 from jitalloc.engine.observers import Event, observer_for
 from jitalloc.errors import ArgumentError
-from jitalloc.policies.model import as_record, from_record
+from jitalloc.policies.model import as_record, check_state, from_record
 
 LEVELS = ("requested", "allocated", "reserved")
 
@@ -55,7 +55,7 @@ class Watcher:
         return vars(self) | {"_entry": None}
 
 
-class Observer(Watcher):
+class Observer:
     """Has an `@njit` function `(heap, state, event)` called after each event of a replay.
 
     `state` gives the first values of the fields of the function's `state`: ints, floats or arrays
@@ -68,16 +68,13 @@ class Observer(Watcher):
             raise ArgumentError("an observer must be an @njit function of (heap, state, event)")
         if not isinstance(state, Mapping):
             raise ArgumentError(f"an observer's state must be a dict, not {state!r}")
-        for name, value in state.items():
-            if not str(name).isidentifier() or np.asarray(value).dtype.kind not in "biuf":
-                raise ArgumentError(
-                    f"a field of an observer's state needs a name that is an identifier, and a "
-                    f"number or an array of numbers, unlike {name!r}: {value!r}"
-                )
-        super().__init__(function.__name__, recompiled(function, boundscheck=True), state)
+        check_state(state, "an observer's")
+        if odd := [name for name in state if not name.isidentifier()]:
+            raise ArgumentError(f"the name of a field must be an identifier, unlike {odd[0]!r}")
+        self._watcher = Watcher(function.__name__, recompiled(function, boundscheck=True), state)
 
     def __repr__(self) -> str:
-        return f"<Observer {self.name}: {', '.join(self.fields)}>"
+        return f"<Observer {self._watcher.name}: {', '.join(self._watcher.fields)}>"
 
 
 _LOW_BITS = 62

@@ -95,6 +95,11 @@ class Run:
         """Whether everything that it measures can be carried over repetitions that are skipped."""
         return not self._guard and all(isinstance(watcher, Means) for watcher in self._states)
 
+    @property
+    def can_change_threads(self) -> bool:
+        """Whether it runs no code of the user's. Each thread has its own random numbers."""
+        return self.setup.policy.model.is_built_in and self._measures.are_built_in
+
     def measure_states(self) -> dict[Watcher, np.ndarray]:
         return {watcher: state.copy() for watcher, state in self._states.items()}
 

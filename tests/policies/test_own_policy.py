@@ -90,6 +90,8 @@ def test_an_error_in_a_policy_reaches_the_caller():
         ({"free": njit(lambda heap: None)}, "free must be an @njit function of 3"),
         ({"settings": {"align": 1}}, "taken"),
         ({"settings": {"mode": [1]}}, "default of mode"),
+        ({"state": {"count": "many"}}, "a policy's state .* unlike 'count'"),
+        ({"state": {"count": 2**63}}, "a policy's state .* unlike 'count'"),
     ],
 )
 def test_a_bad_registration_is_refused_and_registers_nothing(arguments, message):

@@ -135,6 +135,9 @@ def test_measures_travel_to_a_worker_and_become_columns():
         (lambda: [KEEPER, KEEPER], "two observers have a field called 'rows'"),
         (lambda: ja.Observer(keep_events.py_func, {}), "@njit function"),
         (lambda: ja.Observer(keep_events, {"rows": "many"}), "unlike 'rows'"),
+        (lambda: ja.Observer(keep_events, {"rows": [[1], [1, 2]]}), "unlike 'rows'"),
+        (lambda: ja.Observer(keep_events, {"half": 2**63}), "64 bits.*unlike 'half'"),
+        (lambda: ja.Observer(keep_events, {"a half": 0}), "identifier, unlike 'a half'"),
         (lambda: ja.Observer(keep_events, {"half": 0}), "keep_events does not compile.*rows"),
     ],
 )
