@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from numba import njit
 
 import jitalloc as ja
+from jitalloc import kit
 from jitalloc.answers.search import trials
 from jitalloc.answers.search.choice import neighbours
 from jitalloc.policies import BUILT_IN_NAMES
+from jitalloc.policies.registry import MODELS
 from jitalloc.replay.run import Run, Setup
 from tests.events import MiB, placed
 
@@ -37,6 +40,28 @@ def test_a_run_from_a_copied_heap_equals_a_run_from_the_start(name, monkeypatch)
     for capacity in [None, *capacities.tolist()]:
         assert trial(capacity)[1:] == fresh_trial(trace, policy, capacity)
     assert resumed
+
+
+@njit
+def seed(heap, settings):
+    np.random.seed(1)
+
+
+@njit
+def pad_at_random(heap, settings, size, lane):
+    size += np.random.randint(0, 50_000)
+    block = kit.best_fit(heap, 0, size) or kit.get_segment(heap, 0, size)
+    return kit.take(heap, 0, block, size) if block else kit.NONE
+
+
+def test_a_policy_with_seeded_random_numbers_runs_in_its_least_capacity(monkeypatch):
+    monkeypatch.setattr(trials, "_LEAST_SPACING", 50)
+    monkeypatch.setattr(trials, "_SPACING_PER_BLOCK", 0)
+    monkeypatch.setitem(MODELS, "random", None)
+    ja.register_policy("random", pad_at_random, start=seed)
+    for number in range(4):
+        trace = ja.workloads.steady(4000, live=60, sizes=(8, 300_000), seed=number).load()
+        assert not ja.simulate(trace, "random", ja.min_capacity(trace, "random")).failure_count
 
 
 @pytest.mark.parametrize("largest", [MiB, 19 * MiB, 30 * MiB, 62 * MiB, 127 * MiB, 300 * MiB])

@@ -3,7 +3,8 @@
 If the rules do not read the capacity, two runs differ only once the system answers them
 differently. A run that has reserved at most `peak`, and was refused nothing below `least_refused`,
 is so far the run in every capacity from the one up to the other. A later run in such a capacity
-starts from a copy of its heap.
+starts from a copy of its heap. A user's policy always starts afresh, since it may have state
+outside its heap, such as the random numbers.
 """
 
 from collections.abc import Callable, Sequence
@@ -72,7 +73,8 @@ class Trials:
         run = Run(Setup(trace, self.policy, capacity))
         heap = run.heap
         heap.pause_on_failure = True
-        if isinstance(trace, Trace) and len(trace) > _LEAST_SPACING and not self.step:
+        can_copy = self.policy.model.is_built_in and not self.step
+        if can_copy and isinstance(trace, Trace) and len(trace) > _LEAST_SPACING:
             self._resume(run, number, trace)
         else:
             finish_for_figures(run)
