@@ -193,3 +193,8 @@ def test_a_request_that_failed_in_the_recording_is_not_carried_as_a_block():
     assert levels(trace[3:]) == [1, 3, 2, 52]
     assert levels(trace.rescale(2)) == [2, 2, 6, 4, 104]
     assert trace.summary().peak == 52
+
+
+def test_a_window_reads_past_a_length_that_was_stated_too_short():
+    trace = ja.workloads.steady(100, live=5).load()
+    assert np.array_equal(ja.Stream([trace], events=50)[10:].load().size, trace[10:].size)

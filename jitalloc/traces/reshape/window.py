@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jitalloc.errors import ArgumentError
-from jitalloc.support.arguments import MAX_COUNT, whole_number
+from jitalloc.support.arguments import MAX_COUNT, as_number, whole_number
 from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.lifetimes import still_live
 from jitalloc.traces.reshape.recipe import Part, Readable, Recipe, known_length, read
@@ -17,7 +17,7 @@ class Window(Recipe):
         super().__init__(source)
         if not isinstance(events, slice):
             raise ArgumentError(f"a window is a slice of events, such as [10:20], not [{events!r}]")
-        if events.step not in (None, 1):
+        if events.step is not None and as_number(events.step) != 1:
             raise ArgumentError(f"a window takes every event, so its step cannot be {events.step}")
         start, stop = (
             default if end is None else whole_number(end, "an end of a window", -MAX_COUNT)
@@ -25,11 +25,13 @@ class Window(Recipe):
         )
         length = known_length(source)
         if length is not None:
-            start, stop, _ = slice(start, stop).indices(length)
+            # The stop is not cut to the length, since a user's stream may be longer than stated.
+            start = slice(start, None).indices(length)[0]
+            stop = max(stop + length, 0) if stop < 0 else stop
         elif min(start, stop) < 0:
             raise ArgumentError("this stream's length is not known, so count from its start")
         self._start, self._stop = start, max(start, stop)
-        self._to_end = self._stop in (length, MAX_COUNT)
+        self._to_end = self._stop >= (MAX_COUNT if length is None else length)
 
     def note(self) -> str:
         stop = "its end" if self._to_end else f"event {self._stop:,}"
