@@ -11,6 +11,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def anchors(page):
+    """The names by which links reach a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def commands(page):
     """The arguments of each command in a page's console blocks, and the output shown for it."""
     text = "".join(blocks(page, "console")).replace("\\\n", "")

@@ -6,7 +6,7 @@ import pytest
 import jitalloc as ja
 from jitalloc.policies.registry import BUILT_IN
 from tests.conftest import ROOT, absent
-from tests.manual import PAGES, blocks, commands
+from tests.manual import PAGES, anchors, blocks, commands
 from tests.processes import python
 
 
@@ -34,8 +34,10 @@ def test_the_commands_print_what_the_page_shows(page, folder):
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
 def test_the_reference_has_every_public_name():
