@@ -49,8 +49,12 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ArgumentError:
-    """The error for a name that is not among `known`, suggesting the nearest one."""
+    """The error for a name that is not among `known`, suggesting those that it may stand for."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.4)
-    hint = f": did you mean {nearest[0]!r}?" if nearest else ""
+    given, by_lower_case = str(name).lower(), {each.lower(): each for each in names}
+    nearest = [each for each in by_lower_case if given and each.startswith(given)]
+    if not 1 <= len(nearest) <= 2:
+        nearest = difflib.get_close_matches(given, by_lower_case, n=1, cutoff=0.4)
+    suggested = " or ".join(repr(by_lower_case[each]) for each in nearest)
+    hint = f": did you mean {suggested}?" if nearest else ""
     return ArgumentError(f"unknown {kind} {name!r}{hint} (known: {', '.join(names) or 'none'})")

@@ -78,4 +78,6 @@ def _matching(source: Source) -> Entry:
             "CSV header, the keys of JSON, or an mtrace or .rep file, and the first "
             f"{format_size(SEARCH_BYTES)} for any other log"
         )
+    if "out of memory. Tried to allocate" in source.head_text:
+        raise source.not_a_trace("it has an out-of-memory error and no trace; explain reads that")
     raise source.not_a_trace("it is not a trace in any known format")

@@ -21,3 +21,7 @@ def test_a_known_file_that_holds_no_trace_is_refused_by_name(content, name):
     problem = refusal(content)
     assert name in problem
     assert "instead" in problem
+
+
+def test_the_text_of_an_error_is_refused_with_the_answer_that_reads_it():
+    assert "explain reads that" in refusal("CUDA out of memory. Tried to allocate 1.50 GiB.\n")

@@ -38,6 +38,15 @@ def test_an_unknown_card_is_refused_with_the_known_ones():
         parse_capacity("A100")
 
 
+@pytest.mark.parametrize(
+    ("name", "suggested"),
+    [("a100", "'A100-40GB' or 'A100-80GB'"), ("H100", "'H100-80GB'"), ("RTX-490", "'RTX-4090'")],
+)
+def test_part_of_a_cards_name_suggests_that_card(name, suggested):
+    with pytest.raises(ArgumentError, match=rf"did you mean {suggested}\?"):
+        parse_capacity(name)
+
+
 @pytest.mark.parametrize("value", ["", "12 parsecs", -1, 1.5, None])
 def test_a_bad_size_is_refused_as_a_capacity(value):
     with pytest.raises(ArgumentError, match="capacity must be"):
