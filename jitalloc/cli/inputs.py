@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,13 @@ def output_path(arguments: Namespace) -> str | None:
     if arguments.target and arguments.output:
         raise ja.ArgumentError("the output is given twice")
     path = arguments.target or arguments.output
-    if path and os.path.realpath(path) == os.path.realpath(arguments.file):
-        raise ja.ArgumentError(f"{path} is the input: choose another name for the output")
+    refuse_input_as_output(path, [arguments.file])
     return path
+
+
+def refuse_input_as_output(output: str | None, files: Iterable[str]) -> None:
+    if output and os.path.realpath(output) in map(os.path.realpath, files):
+        raise ja.ArgumentError(f"{output} is the input: choose another name for the output")
 
 
 def read(arguments: Namespace, file: str) -> "Events":
@@ -51,21 +56,38 @@ def is_job(arguments: Namespace) -> bool:
     return len(files) > 1 or os.path.isdir(files[0]) or arguments.device == "all"
 
 
-def trace_and_policy(arguments: Namespace, trace: Any = None) -> tuple[Any, "ja.Policy | None"]:
-    """The policy is None if neither `--policy` nor `--set` is given."""
+def read_job(arguments: Namespace) -> dict[str, "ja.Trace"]:
+    """The traces by name, for arguments of which `is_job` is true."""
+    files, chosen = listed(arguments.file), device(arguments)
+    given = files if len(files) > 1 else source(files[0])
+    return ja.read_traces(given, None if chosen == "all" else chosen)
+
+
+def named_policy(arguments: Namespace) -> "ja.Policy | None":
+    """Run the plug-ins, and look up `--policy`. Call it before slow work, to refuse a bad name."""
+    load_plugins(arguments)
+    return ja.policy(arguments.policy) if arguments.policy else None
+
+
+def with_settings(
+    arguments: Namespace, policy: "ja.Policy | None", trace: Any
+) -> "ja.Policy | None":
+    """The policy, or else the trace's own, with `--set`. None if neither option is given."""
     from jitalloc.replay.question import ask
 
-    load_plugins(arguments)
-    policy = arguments.policy and ja.policy(arguments.policy)  # refuse a bad name before reading
-    if trace is None and is_job(arguments):
-        files, chosen = listed(arguments.file), device(arguments)
-        given = files if len(files) > 1 else source(files[0])
-        trace = ja.read_traces(given, None if chosen == "all" else chosen)
-    elif trace is None:
-        trace = read(arguments, listed(arguments.file)[0])
     for text in arguments.set:
         policy = ja.policy(policy or ask(trace).named, text)
-    return trace, policy
+    return policy
+
+
+def trace_and_policy(arguments: Namespace, trace: Any = None) -> tuple[Any, "ja.Policy | None"]:
+    """The trace is read, unless it is given."""
+    policy = named_policy(arguments)
+    if trace is None and is_job(arguments):
+        trace = read_job(arguments)
+    elif trace is None:
+        trace = read(arguments, listed(arguments.file)[0])
+    return trace, with_settings(arguments, policy, trace)
 
 
 def load_plugins(arguments: Namespace) -> None:

@@ -5,14 +5,12 @@ from argparse import ArgumentParser
 from jitalloc.policies import BUILT_IN_NAMES
 
 
-def file(parser: ArgumentParser, count: str | None = None) -> None:
-    parser.add_argument(
-        "file",
-        nargs=count,
-        metavar="FILE",
-        help="a trace, or a folder of them; - is standard input",
-    )
-    parser.add_argument("--device", help="such as 1, cuda:1, cpu or all, if the file has several")
+def file(parser: ArgumentParser, count: str | None = None, takes_job: bool = True) -> None:
+    """`takes_job` says whether the command also takes a folder, or all of a file's devices."""
+    what = "a trace, or a folder of them" if takes_job else "a trace"
+    devices = "1, cuda:1, cpu or all" if takes_job else "1, cuda:1 or cpu"
+    parser.add_argument("file", nargs=count, metavar="FILE", help=f"{what}; - is standard input")
+    parser.add_argument("--device", help=f"such as {devices}, if the file has several")
     parser.add_argument(
         "--stream", action="store_true", help="read a Parquet or CSV file a batch at a time"
     )
@@ -40,7 +38,9 @@ def policy(
 
 
 def capacity(parser: ArgumentParser, action: str = "store") -> None:
-    parser.add_argument("--capacity", action=action, metavar="SIZE", help="such as 24GiB")
+    parser.add_argument(
+        "--capacity", action=action, metavar="SIZE", help="such as 24GiB, or a card such as T4"
+    )
 
 
 def question(parser: ArgumentParser, count: str | None = None) -> None:
@@ -54,6 +54,10 @@ def question(parser: ArgumentParser, count: str | None = None) -> None:
         metavar="HOW",
         help="where the blocks that are older than the recording go: auto, recorded or fresh",
     )
+    require_fit(parser)
+
+
+def require_fit(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--require-fit",
         action="store_true",

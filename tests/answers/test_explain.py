@@ -88,6 +88,8 @@ def test_a_stream_is_explained_like_the_trace_that_it_loads():
 def test_an_event_outside_the_trace_is_refused():
     with pytest.raises(ja.ArgumentError, match="event must be a whole number from 0 to 1"):
         ja.explain(trace_of("a=1 -a"), event=2)
+    with pytest.raises(ja.ArgumentError, match="the trace has no events"):
+        ja.explain(ja.Trace([], [], []), event=0)
 
 
 def test_a_segment_too_large_for_an_empty_device_is_not_called_fragmentation():

@@ -1,9 +1,14 @@
 """`explain` on what live data is, whether it grows, and on which rank."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 import jitalloc as ja
 from jitalloc.cli import main
+from jitalloc.traces.origin import FAILURE, Recording
+from jitalloc.traces.trace import assemble
 from tests.conftest import ROOT
 from tests.events import MiB, trace_of
 
@@ -90,3 +95,21 @@ def test_the_gate_fails_the_command_unless_the_job_is_shown_to_fit(ranks, tmp_pa
         assert main([command, *job, "1200MiB", "--require-fit"]) == 0
     final_state = ROOT / "tests/data/cases/answers/no-history-after-peak.json"
     assert main(["replay", str(final_state), "--capacity", "80GiB", "--require-fit"]) == 1
+
+
+def test_a_folder_is_explained_like_its_traces(ranks, tmp_path):
+    for name, trace in ranks.items():
+        trace.write(tmp_path / f"{name}.csv")
+    for folder in (tmp_path, str(tmp_path)):
+        found = ja.explain(folder, "torch-caching")
+        assert [rank.name for rank in found.ranks] == ["r1.csv", "r0.csv", "r2.csv"]
+
+
+def test_a_request_that_failed_in_the_recording_keeps_its_category_where_it_is_served():
+    trace = trace_of("a=1 b=2 c=4 -c", MiB)
+    columns = {name: trace[name] for name in trace.columns} | {"category": np.array([1, 2, 3, 0])}
+    recording = Recording("torch-caching", failures=np.array([(1, 0)], FAILURE))
+    failed = assemble(columns, replace(trace.origin, recording=recording))
+    for event, sizes in ((2, [MiB, 2 * MiB, 4 * MiB]), (3, [MiB, 2 * MiB, 0])):
+        found = ja.explain(failed, capacity=GiB, start="fresh", event=event).categories
+        assert [found[name] for name in ("parameter", "gradient", "optimizer")] == sizes

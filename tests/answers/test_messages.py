@@ -3,6 +3,7 @@ import gzip
 import pytest
 
 import jitalloc as ja
+from jitalloc.cli import main
 from tests.conftest import ROOT
 from tests.processes import python
 
@@ -70,6 +71,16 @@ def test_the_request_and_its_traceback_are_named():
     found = ja.explain(MESSAGES / "vllm-private-pools.txt")
     assert (found.device, found.request) == ("cuda:0", 600 * 2**20)
     assert found.stack == (("/srv/job/train.py", 41, "<module>"),)
+
+
+def test_all_the_frames_of_a_traceback_are_printed_on_request(tmp_path, capsys):
+    frames = "".join(f'  File "job.py", line {line}, in layer\n' for line in range(1, 21))
+    text = frames + (MESSAGES / "torch1.txt").read_text().rpartition("Error: ")[2]
+    assert "12 more; --rows all prints them" in str(ja.explain(text))
+    assert str(ja.explain(text, rows="all")).count(" in layer") == 20
+    (tmp_path / "run.log").write_text(text)
+    assert main(["explain", str(tmp_path / "run.log"), "--rows", "all"]) == 0
+    assert capsys.readouterr().out.count(" in layer") == 20
 
 
 def test_a_message_is_found_deep_in_a_compressed_log(tmp_path):

@@ -86,7 +86,7 @@ def test_the_main_job_runs_on_a_real_snapshot(answer, shared):
     [
         ("replay bad.csv", "bad.csv, line 4: id 7 is freed twice (first on line 3)"),
         ("replay absent.csv", "absent.csv"),
-        ("replay .", "."),
+        ("summary .", "cannot read .: Is a directory"),
         ("replay run.csv --policy torch", "did you mean"),
         ("replay run.csv --set unit", "key:value"),
         ("replay run.csv --capacity big", "capacity must be"),
@@ -97,6 +97,9 @@ def test_the_main_job_runs_on_a_real_snapshot(answer, shared):
         ("repaly run.csv", "invalid choice"),
         ("convert run.csv", "name the file"),
         ("convert run.csv run.csv", "is the input"),
+        ("sweep run.csv -o run.csv --force", "is the input"),
+        ("compare run.csv -o ./run.csv --force", "is the input"),
+        ("scale 2=run.csv 4=bad.csv --at 8 -o run.csv", "is the input"),
         ("convert run.csv absent/run.csv", "cannot write"),
         ("compare run.csv --workers 0", "workers must be"),
     ],

@@ -60,6 +60,7 @@ def test_the_status_says_whether_the_script_fits(script, capacity, status):
         ("def (", [], "train.py raised SyntaxError"),
         ("raise SystemExit(3)", [], "train.py exited with 3"),
         ("1 / 0", ["--capacity", "A1000"], "unknown card"),
+        ("1 / 0", ["--policy", "torch"], "unknown policy"),
         ("1 / 0", ["--steps", "0"], "steps must be"),
         ("1 / 0", ["-o", "train.py"], "is the input"),
     ],
@@ -67,7 +68,8 @@ def test_the_status_says_whether_the_script_fits(script, capacity, status):
 def test_a_failure_is_one_line_that_names_its_place(script, capsys, text, options, message):
     script.write_text(text)
     assert main(["dry-run", "train.py", *options]) == 2
-    assert message in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_a_missing_script_is_named(capsys):

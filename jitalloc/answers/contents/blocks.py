@@ -1,10 +1,11 @@
-"""A trace's blocks as plain columns, and those that are alive at its peak."""
+"""A trace's blocks as plain columns, and those that are alive after an event."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from jitalloc.answers.grouping import sums_by
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.categories import OPTIMIZER, TEMPORARY, first_recorded, infer_categories
@@ -29,26 +30,28 @@ class Blocks:
         self.died = np.where(self.freed == UNKNOWN, len(trace), self.freed)[self.born]
         """The event that frees it, or the trace's length."""
         self.size, self.stack = trace.size[self.born], trace["stack"][self.born]
+        self.failed = np.isin(self.born, failed_events(trace.origin))
+        """Whether the real allocator refused it."""
         self.old = first_recorded(trace, trace.origin)
         """How many of the first rows are older than the recording."""
 
     @cached_property
     def mark(self) -> np.ndarray:
-        """The `Mark` of its stack."""
+        """The `Mark` of each block's stack."""
         return stack_marks(self.trace.origin)[self.stack]
 
     @cached_property
     def category(self) -> np.ndarray:
-        """Its code of `CATEGORIES`."""
+        """Each block's code of `CATEGORIES`."""
         return infer_categories(self.trace, self.trace.origin, self.freed)[self.born]
 
     @cached_property
     def level(self) -> np.ndarray:
         """The live bytes after each event. A request that failed counts for its own event only."""
         length = len(self.trace)
-        failed = np.isin(self.born, failed_events(self.trace.origin))
+        ends = np.where(self.failed, self.born + 1, self.died)
         change = np.bincount(self.born, self.size, length + 1)
-        change -= np.bincount(np.where(failed, self.born + 1, self.died), self.size, length + 1)
+        change -= np.bincount(ends, self.size, length + 1)
         return np.cumsum(change[:length])
 
     def sources(self, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -59,18 +62,31 @@ class Blocks:
         number = np.array([numbers.setdefault(line, len(numbers)) for line in lines], np.int64)
         return list(numbers), number[index]
 
-    def live_at(self, event: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that are alive after an event, by default the peak, and their categories."""
-        if event is None:
-            event = int(self.level.argmax()) if len(self.trace) else 0
-        refused = np.isin(self.born, failed_events(self.trace.origin)) & (self.born != event)
-        rows = np.flatnonzero((self.born <= event) & (self.died > event) & ~refused)
-        codes = self.category.copy()
-        codes[self._replaced_state(codes, rows, event)] = TEMPORARY
-        return rows, codes[rows]
+    @property
+    def peak(self) -> int:
+        """The first event after which the most data is live."""
+        return int(self.level.argmax()) if len(self.trace) else 0
 
-    def _replaced_state(self, codes: np.ndarray, rows: np.ndarray, event: int) -> np.ndarray:
-        """The old copies of moments, which an out-of-place update holds beside the new ones."""
+    def live_at(self, event: int) -> np.ndarray:
+        """The rows that are alive after an event."""
+        refused = self.failed & (self.born != event)
+        return np.flatnonzero((self.born <= event) & (self.died > event) & ~refused)
+
+    def category_at(self, event: int) -> np.ndarray:
+        """`category`, but optimizer state that has been replaced by this event is temporary."""
+        codes = self.category.copy()
+        codes[self._replaced_state(event)] = TEMPORARY
+        return codes
+
+    def bytes_by_category(self, event: int) -> dict[str, int]:
+        """The live bytes of each category after an event."""
+        rows = self.live_at(event)
+        totals = sums_by(self.category_at(event)[rows], self.size[rows], len(CATEGORIES))
+        return dict(zip(CATEGORIES, totals.tolist(), strict=True))
+
+    def _replaced_state(self, event: int) -> np.ndarray:
+        """The old optimizer state that an out-of-place update holds beside the new state."""
+        codes, rows = self.category, self.live_at(event)
         state = codes == OPTIMIZER
         others = self.born[~state & (codes != TEMPORARY)]
         start = others[others <= event].max(initial=0)
@@ -87,6 +103,4 @@ class Blocks:
 def live_categories(trace: Trace, event: int | None = None) -> dict[str, int]:
     """The live bytes of each category after an event; by default, at the peak of live data."""
     blocks = Blocks(trace)
-    rows, codes = blocks.live_at(event)
-    size = blocks.size[rows]
-    return {name: int(size[codes == code].sum()) for code, name in enumerate(CATEGORIES)}
+    return blocks.bytes_by_category(blocks.peak if event is None else event)

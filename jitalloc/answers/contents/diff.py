@@ -56,7 +56,9 @@ def _side(given: TraceLike) -> _Side:
     trace = events.load() if isinstance(events, Stream) else events
     blocks, evidence = Blocks(trace), Evidence(trace)
     has_peak = evidence.has_history and not evidence.is_empty
-    rows, codes = blocks.live_at(None if has_peak else len(trace) - 1)
+    event = blocks.peak if has_peak else len(trace) - 1
+    rows = blocks.live_at(event)
+    codes = blocks.category_at(event)[rows]
     names, line = blocks.sources(rows)
     held: Counter[tuple[str, str]] = Counter()
     for at, code, size in zip(

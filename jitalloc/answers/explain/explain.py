@@ -8,14 +8,14 @@ from jitalloc.answers.explain.costs import cost_notes
 from jitalloc.answers.explain.explanation import (
     FRAGMENTATION,
     IDLE,
-    KEPT_ROWS,
     LEAK,
     LIVE_DATA,
-    PRINTED_ROWS,
     SETTING,
     UNKNOWN_CAUSE,
     Explanation,
+    Rows,
     Verdict,
+    row_limits,
 )
 from jitalloc.answers.explain.live_data import LiveData
 from jitalloc.answers.explain.ranks import differences, rank_table
@@ -23,19 +23,19 @@ from jitalloc.answers.explain.verdict import Judge, Room
 from jitalloc.answers.malloc.account import holdings_at
 from jitalloc.answers.malloc.verdict import about_the_end, verdict_on
 from jitalloc.answers.messages.reading import trace_or_message
+from jitalloc.errors import ArgumentError
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.evidence import NO_HISTORY, NOTHING_RECORDED
 from jitalloc.replay.moment import Moment, fullest_event, moment_after
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.question import Question, ask
-from jitalloc.support.arguments import MAX_COUNT, whole_number
+from jitalloc.support.arguments import whole_number
 from jitalloc.traces.categories import first_recorded
 from jitalloc.traces.trace import Trace
 from jitalloc.units import Size, format_size
 
 Event = int | Literal["peak"] | None
-Rows = int | Literal["all"] | None
 
 
 def explain(
@@ -54,9 +54,9 @@ def explain(
     device's size as `capacity` to learn whether memory taken outside the allocator was the cause.
 
     `trace` may also be the text of an out-of-memory error, the exception, or a log that has it. The
-    verdict is then what its numbers support, and the other arguments are not used.
+    verdict is then what its numbers support, and of the other arguments only `rows` is used.
     """
-    given = trace_or_message(trace)
+    given = trace_or_message(trace, rows=rows)
     if isinstance(given, Explanation):
         return given
     return explain_question(ask(given, policy, capacity, start), event, rows)
@@ -76,9 +76,7 @@ def explain_outcome(
     question: Question, outcome: Outcome, event: Event = None, rows: Rows = None
 ) -> Explanation:
     """Explain one replay of the question. It replays again, up to the event."""
-    kept, printed = KEPT_ROWS, PRINTED_ROWS
-    if rows is not None:
-        kept = printed = MAX_COUNT if rows == "all" else whole_number(rows, "rows", 1)
+    kept, printed = row_limits(rows)
     evidence, origin = question.evidence, question.trace.origin
     moment = moment_after(outcome.setup, _event_to_explain(question, outcome, event))
     trace = question.trace
@@ -154,6 +152,8 @@ def explain_outcome(
 def _event_to_explain(question: Question, outcome: Outcome, event: Event) -> int:
     evidence, last = question.evidence, outcome.events - 1
     if event not in (None, "peak"):
+        if last < 0:
+            raise ArgumentError(f"the trace has no events, so there is no event {event}")
         return whole_number(event, "event", 0, last)
     if event is None and outcome.failures:
         if (fatal := evidence.fatal_failure) in outcome.failures:

@@ -1,9 +1,10 @@
 """What `explain` found, as plain data, and how it prints. This module needs no Numba."""
 
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from jitalloc.answers.malloc.holdings import ARENAS, Holdings
+from jitalloc.support.arguments import MAX_COUNT, whole_number
 from jitalloc.support.text import Answer, Section, Table
 from jitalloc.traces.origin import Stack
 from jitalloc.traces.stacks import frame_text, is_own, python_frames
@@ -18,8 +19,18 @@ LIVE_DATA, LEAK, FRAGMENTATION = "live data", "leak", "fragmentation"
 STREAMS, PRIVATE_POOLS = "streams", "private pools"
 OUTSIDE, SETTING, IDLE, UNKNOWN_CAUSE = "outside", "setting", "idle", "unknown"
 
-PRINTED_ROWS, KEPT_ROWS = 5, 10
+_PRINTED_ROWS, KEPT_ROWS = 5, 10
 _PRINTED_FRAMES = 8
+
+Rows = int | Literal["all"] | None
+
+
+def row_limits(rows: Rows) -> tuple[int, int]:
+    """How many rows of a table are kept, and how many are printed."""
+    if rows is None:
+        return KEPT_ROWS, _PRINTED_ROWS
+    count = MAX_COUNT if rows == "all" else whole_number(rows, "rows", 1)
+    return count, count
 
 
 class Verdict(NamedTuple):
@@ -83,7 +94,7 @@ class Explanation(Answer):
     totals: dict[str, int] = field(default_factory=dict)
     """How many `pins` and `holders` there are in all; the lists may be cut short."""
     notes: tuple[str, ...] = ()
-    _printed_rows: int = field(default=PRINTED_ROWS, compare=False)
+    _printed_rows: int = field(compare=False)
     _account: "Account | None" = field(default=None, compare=False)
 
     @property

@@ -58,11 +58,8 @@ class LiveData:
         moment, live = account.moment, account.bytes["live"]
         codes = np.zeros(len(live), np.int64)
         if self.blocks and live.any():
-            rows, found = self.blocks.live_at(moment.event)
-            held = live > 0
-            codes[held] = found[
-                np.searchsorted(self.blocks.born[rows], moment.blocks["event"][held])
-            ]
+            rows = np.searchsorted(self.blocks.born, moment.blocks["event"][live > 0])
+            codes[live > 0] = self.blocks.category_at(moment.event)[rows]
         names = (*CATEGORIES[1:], CATEGORIES[0])
         return {name: int(live[codes == CATEGORIES.index(name)].sum()) for name in names}
 
@@ -71,14 +68,7 @@ class LiveData:
         evidence = self._question.evidence
         if not (self.blocks and evidence.has_history and evidence.lower_bound):
             return ""
-        rows, codes = self.blocks.live_at(evidence.live_peak.event)
-        sizes = dict(
-            zip(
-                CATEGORIES,
-                np.bincount(codes, self.blocks.size[rows], len(CATEGORIES)).astype(int).tolist(),
-                strict=True,
-            )
-        )
+        sizes = self.blocks.bytes_by_category(evidence.live_peak.event)
         name, peak = max(_REMEDIES, key=sizes.__getitem__), sum(sizes.values())
         if sizes[name] <= sizes["unknown"]:
             return ""

@@ -6,6 +6,7 @@ import numpy as np
 
 from jitalloc.answers.explain.live_data import LiveData
 from jitalloc.answers.explain.parts import Difference, Rank
+from jitalloc.answers.grouping import maxima_by, sums_by
 from jitalloc.replay.question import Question
 
 _NOTABLE = 0.01
@@ -43,10 +44,12 @@ def _by_line(question: Question) -> tuple[Counter[str], Counter[str]]:
     if blocks is None:
         return Counter(), Counter()
     names, line = blocks.sources(np.arange(len(blocks.born)))
-    rows, _ = blocks.live_at(question.evidence.live_peak.event)
-    held, largest = np.zeros((2, len(names)), np.int64)
-    np.add.at(held, line[rows], blocks.size[rows])
-    np.maximum.at(largest, line, blocks.size)
-    return Counter(dict(zip(names, held.tolist(), strict=True))), Counter(
-        dict(zip(names, largest.tolist(), strict=True))
+    rows = blocks.live_at(question.evidence.live_peak.event)
+    held, largest = (
+        Counter(dict(zip(names, column.tolist(), strict=True)))
+        for column in (
+            sums_by(line[rows], blocks.size[rows], len(names)),
+            maxima_by(line, blocks.size, len(names)),
+        )
     )
+    return held, largest

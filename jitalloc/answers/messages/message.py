@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from jitalloc.answers.explain.explanation import Explanation
+from jitalloc.answers.explain.explanation import Explanation, Rows, row_limits
 from jitalloc.answers.messages.forms import FORMS, LABELS, Message, find_message
 from jitalloc.answers.messages.verdicts import VERDICTS
 from jitalloc.files.source import HEAD_BYTES, Source
@@ -67,14 +67,14 @@ def as_file(given: Any) -> Any:
     return given
 
 
-def only_message(source: Source) -> MessageExplanation | None:
+def only_message(source: Source, rows: Rows) -> MessageExplanation | None:
     """The explanation of a short text that has a message, and cannot be a trace."""
     if len(source.head) >= HEAD_BYTES or _TRACE_SIGNS.search(source.head_text):
         return None
-    return _explained(find_message(source.head_text), source)
+    return _explained(find_message(source.head_text), source, rows)
 
 
-def any_message(source: Source) -> MessageExplanation | None:
+def any_message(source: Source, rows: Rows) -> MessageExplanation | None:
     """The explanation of a message anywhere in a log, which is read a block at a time."""
     kept, previous, follows = bytearray(), b"", False
     for block in source.blocks():
@@ -82,10 +82,10 @@ def any_message(source: Source) -> MessageExplanation | None:
         if (has_one or follows) and len(kept) < 16 * _CONTEXT_BYTES:
             kept += (b"" if follows else previous[-_CONTEXT_BYTES:]) + block
         previous, follows = block, has_one
-    return _explained(find_message(kept.decode(errors="replace")), source)
+    return _explained(find_message(kept.decode(errors="replace")), source, rows)
 
 
-def _explained(message: Message | None, source: Source) -> MessageExplanation | None:
+def _explained(message: Message | None, source: Source, rows: Rows) -> MessageExplanation | None:
     if message is None:
         return None
     figures, failed = message.figures, message.form not in _NOT_FAILURES and message.count > 0
@@ -105,4 +105,5 @@ def _explained(message: Message | None, source: Source) -> MessageExplanation | 
         notes=tuple(notes),
         figures=figures,
         recipe=_RECORDING.get(message.form, _SNAPSHOT),
+        _printed_rows=row_limits(rows)[1],
     )

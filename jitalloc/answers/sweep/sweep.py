@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitalloc.answers.sweep.grid import Grid, Point
 from jitalloc.answers.sweep.keys import digests, run_key
-from jitalloc.answers.sweep.workers import outcomes
+from jitalloc.answers.sweep.workers import check_workers, outcomes
 from jitalloc.errors import ArgumentError
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
@@ -47,6 +47,7 @@ def sweep(
     """
     from jitalloc.answers.sweep.table import SweepTable  # PyArrow is slow to import
 
+    check_workers(executor, workers)
     grid = Grid(traces, policies, capacities, settings or {}, seeds, Measures(measure))
     table = SweepTable(output, overwrite)
     contents = digests(grid.traces, workers) if output else list(map(str, range(len(grid.traces))))

@@ -44,6 +44,14 @@ class _Work(NamedTuple):
         return batches([shared.trace for shared in self.traces], self.jobs, workers)
 
 
+def check_workers(executor: Any, workers: int | None) -> None:
+    """Raise `ArgumentError` unless `outcomes` can use these."""
+    if executor is not None and not hasattr(executor, "submit"):
+        raise ArgumentError(f"an executor is a Dask client or has `submit`, unlike {executor!r}")
+    with threads(workers):  # it checks the number, and starts no thread until it is given work
+        pass
+
+
 def outcomes(traces: list[Events], jobs: list[Job], executor: Any, workers: int | None) -> Outcomes:
     """The number and figures of each job, as it finishes. A job that fails gives only `error`."""
     runs = Counter(job.trace for job in jobs)
@@ -58,10 +66,8 @@ def outcomes(traces: list[Events], jobs: list[Job], executor: Any, workers: int 
         yield from _on_threads(executor, work)
     elif hasattr(executor, "scatter"):
         yield from _on_dask(executor, work)
-    elif hasattr(executor, "submit"):
-        yield from _on_processes(executor, work)
     else:
-        raise ArgumentError(f"an executor is a Dask client or has `submit`, unlike {executor!r}")
+        yield from _on_processes(executor, work)
 
 
 def _run_batch(traces: dict[int, SharedTrace], jobs: list[Job]) -> list[Figures]:

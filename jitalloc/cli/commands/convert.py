@@ -8,7 +8,7 @@ from jitalloc.support.text import Answer, Reply
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.file(parser)
+    options.file(parser, takes_job=False)
     options.output(parser, "a .parquet, .csv or .csv.gz file")
 
 

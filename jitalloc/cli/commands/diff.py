@@ -23,13 +23,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    from jitalloc.answers.contents.diff import diff
-
     files = [getattr(arguments, side) for side in _SIDES]
     if files == ["-", "-"]:
         raise ja.ArgumentError("only one of the traces can be standard input")
     traces = [ja.read_trace(inputs.source(file), inputs.device(arguments)) for file in files]
-    table = diff(*traces)
+    table = ja.diff(*traces)
     rows = table.to_pylist()
 
     data: dict[str, Any] = {}

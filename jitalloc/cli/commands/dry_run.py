@@ -20,25 +20,26 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=int, default=3, metavar="N", help="optimizer steps to run (default: 3)"
     )
-    parser.add_argument("--workspace", metavar="SIZE", help="cuBLAS's; 32MiB on an H100")
+    parser.add_argument(
+        "--workspace", metavar="SIZE", help="cuBLAS's workspace, such as 32MiB on an H100"
+    )
     options.policy(parser, default="torch-caching")
     options.capacity(parser)
-    parser.add_argument(
-        "--require-fit", action="store_true", help="exit with status 1 unless the job fits"
-    )
+    options.require_fit(parser)
     parser.add_argument("-o", "--output", "--out", help="also write the trace, as .parquet or .csv")
     options.force(parser)
-    parser.set_defaults(target=None)
 
 
 def run(arguments: Namespace) -> Answer:
     from jitalloc.recording.dry.script import run_script
 
-    path = inputs.output_path(arguments)
+    inputs.refuse_input_as_output(arguments.output, [arguments.file])
+    named = inputs.named_policy(arguments)
     if arguments.capacity is not None:
         parse_capacity(arguments.capacity)  # refuse a bad one before the script runs
     with redirect_stdout(sys.stderr):  # standard output holds only the answer
         done = run_script(arguments.file, arguments.passed, arguments.steps, arguments.workspace)
-    if path:
-        done.trace.write(path, overwrite=arguments.force)
-    return ja.explain(*inputs.trace_and_policy(arguments, done.trace), arguments.capacity)
+    if arguments.output:
+        done.trace.write(arguments.output, overwrite=arguments.force)
+    policy = inputs.with_settings(arguments, named, done.trace)
+    return ja.explain(done.trace, policy, arguments.capacity)

@@ -20,7 +20,8 @@ def run(arguments: Namespace) -> Answer:
 
     given = None
     if not (arguments.stream or inputs.is_job(arguments)):
-        given = trace_or_message(inputs.source(arguments.file[0]), inputs.device(arguments))
+        source = inputs.source(arguments.file[0])
+        given = trace_or_message(source, inputs.device(arguments), arguments.rows)
     if isinstance(given, Answer):
         return given
     chosen = {name: getattr(arguments, name) for name in ("start", "event", "rows")}

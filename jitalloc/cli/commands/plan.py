@@ -9,7 +9,7 @@ from jitalloc.units import parse_size
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.file(parser)
+    options.file(parser, takes_job=False)
     options.output(parser, "write the plan as MiniMalloc's CSV")
     parser.add_argument("--planner", help="basic, greedy or search")
     parser.add_argument("--time-limit", type=float, default=0, metavar="SECONDS", help="to search")

@@ -3,6 +3,7 @@
 import warnings
 from argparse import ArgumentParser, Namespace
 
+import jitalloc as ja
 from jitalloc.cli import inputs, options
 from jitalloc.errors import ArgumentError
 from jitalloc.support.arguments import whole_number
@@ -11,7 +12,7 @@ from jitalloc.units import format_size
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.file(parser, "+")
+    options.file(parser, "+", takes_job=False)
     options.policy(parser)
     options.capacity(parser)
     parser.add_argument("--step", default=1, help="with --capacity, try only multiples of this")
@@ -26,22 +27,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    from jitalloc.answers.scaling.job import scale
-    from jitalloc.answers.simulate import simulate
-
     if arguments.output and not arguments.at:
         raise ArgumentError("--output writes the trace of one size: give that size with --at")
-    traces = {size: inputs.read(arguments, file) for size, file in _files(arguments.file).items()}
-    _, policy = inputs.trace_and_policy(arguments, traces[max(traces)])
+    files, named = _files(arguments.file), inputs.named_policy(arguments)
+    inputs.refuse_input_as_output(arguments.output, files.values())
+    traces = {size: inputs.read(arguments, file) for size, file in files.items()}
+    policy = inputs.with_settings(arguments, named, traces[max(traces)])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # the answer shows them
-        job = scale(traces)
+        job = ja.scale(traces)
     data, sections = job.to_dict(), job.sections()
     answers: list[Section] = []
     notes: list[str] = []
     if arguments.at:
         trace = job.at(arguments.at)
-        result = simulate(trace, policy)
+        result = ja.simulate(trace, policy)
         data["at"], notes = result.to_dict(), list(result.notes)
         answers.append(
             f"At size {arguments.at}, live data peaks at {format_size(result.peak_requested)}, and "

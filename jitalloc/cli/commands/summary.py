@@ -7,7 +7,7 @@ from jitalloc.support.text import Answer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.file(parser)
+    options.file(parser, takes_job=False)
 
 
 def run(arguments: Namespace) -> Answer:

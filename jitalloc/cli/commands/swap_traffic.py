@@ -12,7 +12,7 @@ _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.file(parser)
+    options.file(parser, takes_job=False)
     options.output(parser, "also draw the curve, as a .png file")
     parser.add_argument(
         "--budget",

@@ -15,7 +15,7 @@ from jitalloc.units import format_size
 
 def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:
     options.file(parser, count)
-    options.policy(parser, "append", "six of them and the trace's own; all takes every one")
+    options.policy(parser, "append", "six common ones and the trace's own; or all")
     options.capacity(parser, "append")
     parser.add_argument(
         "--measure",
@@ -32,6 +32,7 @@ def add_arguments(parser: ArgumentParser, count: str | None = "+") -> None:
 def run(arguments: Namespace) -> Answer:
     from jitalloc.replay.question import ask
 
+    inputs.refuse_input_as_output(arguments.output, arguments.file)
     inputs.load_plugins(arguments)
     settings = defaultdict(list)
     for name, value in (pair for text in arguments.set for pair in parse_pairs(text).items()):
@@ -59,11 +60,9 @@ def run(arguments: Namespace) -> Answer:
 
 def _traces(arguments: Namespace) -> Any:
     """A list; or a dict by name, for a folder or for all of a file's devices."""
-    files, device = arguments.file, inputs.device(arguments)
-    if device != "all" and not any(map(os.path.isdir, files)):
-        return [inputs.read(arguments, file) for file in files]
-    given = files if len(files) > 1 else inputs.source(files[0])
-    return ja.read_traces(given, None if device == "all" else device)
+    if arguments.device == "all" or any(map(os.path.isdir, arguments.file)):
+        return inputs.read_job(arguments)
+    return [inputs.read(arguments, file) for file in arguments.file]
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

@@ -152,11 +152,21 @@ def test_rows_and_columns_that_a_user_has_added_are_kept(name, tmp_path):
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_any_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "run_job", pytest.fail)
+    ran = []
+    monkeypatch.setattr(workers, "run_job", lambda trace, job: ran.append(job))
     (tmp_path / "folder.csv").mkdir()
     for path in (tmp_path / "folder.csv", tmp_path / "missing" / "runs.csv"):
         with pytest.raises(ja.FileError, match="cannot write"):
             ja.sweep(TRACE, "bfc", output=path)
+    assert ran == []
+
+
+@pytest.mark.parametrize("option", [{"workers": 0}, {"executor": "threads"}])
+def test_bad_workers_are_refused_before_the_output_is_replaced(option, tmp_path):
+    (tmp_path / "notes.csv").write_text("notes")
+    with pytest.raises(ja.ArgumentError, match=next(iter(option))):
+        ja.sweep(TRACE, "bfc", output=tmp_path / "notes.csv", overwrite=True, **option)
+    assert (tmp_path / "notes.csv").read_text() == "notes"
 
 
 KILLED = """
