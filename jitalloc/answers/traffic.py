@@ -114,7 +114,7 @@ def swap_traffic(
 
     if ax is not None:
         check_axes(ax)
-    traffic = measure(trace, budgets, [eviction], bandwidth)
+    traffic = traffic_of(trace, budgets, [eviction], bandwidth)
     if ax is not None:
         traffic.draw(ax)
     columns = traffic.columns(eviction)
@@ -122,7 +122,7 @@ def swap_traffic(
     return pa.table(columns, pa.schema(fields, {"notes": "\n".join(traffic.notes)}))
 
 
-def measure(
+def traffic_of(
     trace: TraceLike,
     budgets: Size | Iterable[Size] | None,
     evictions: Sequence[str],
@@ -134,8 +134,8 @@ def measure(
             raise unknown_name("eviction", eviction, EVICTIONS)
     speed = None if bandwidth is None else _bytes_a_second(bandwidth)
     sizes = [] if budgets is None else [parse_size(each, "a budget") for each in listed(budgets)]
-    whole = in_memory(as_events(trace), "swap_traffic")
-    accesses = Accesses(whole)
+    loaded = in_memory(as_events(trace), "swap_traffic")
+    accesses = Accesses(loaded)
     if budgets is None:
         sizes = _default_budgets(accesses)
     fitting = sorted({size for size in sizes if size >= accesses.largest})
@@ -143,13 +143,13 @@ def measure(
     for eviction in evictions:
         found = dict(zip(fitting, accesses.traffic(fitting, eviction), strict=True))
         curves[eviction] = [found.get(size) for size in sizes]
-    uses = len(whole.origin.uses)
+    uses = len(loaded.origin.uses)
     notes = [f"The figures follow the trace's {uses:,} recorded uses." if uses else FLOOR]
     if min(sizes, default=accesses.largest) < accesses.largest:
         notes.append(f"No budget below the largest block, {format_size(accesses.largest)}, works.")
     if speed:
         notes.append(f"The time is that of the moves alone, at {format_size(speed)} a second.")
-    return Traffic(sizes, curves, speed, [*notes, *whole.origin.remarks()])
+    return Traffic(sizes, curves, speed, [*notes, *loaded.origin.remarks()])
 
 
 def _default_budgets(accesses: Accesses) -> list[int]:

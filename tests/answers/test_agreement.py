@@ -2,6 +2,7 @@
 
 import html
 import random
+import re
 
 import pytest
 
@@ -54,4 +55,4 @@ def test_explain_tune_min_capacity_and_the_report_agree(seed, tmp_path):
     assert ja.report(trace, tmp_path / "page.html", policy, capacity) == found
     page = html.unescape((tmp_path / "page.html").read_text("utf-8"))
     assert tuning.advice in page
-    assert found.reasons in page
+    assert found.verdict in " ".join(re.sub("<[^>]*>", "", page).split())

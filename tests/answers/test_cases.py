@@ -78,15 +78,15 @@ def test_a_new_stream_each_time_leaves_idle_memory_by_stream():
 def test_expandable_segments_are_not_always_better():
     tuning = ja.tune(STREAMS, "torch-caching")
     assert (tuning[0].capacity, tuning[0].policy) == (2048 * MiB, ja.policy("torch-caching"))
-    assert all(c.capacity > 2048 * MiB for c in tuning if c.policy.settings["expandable_segments"])
+    assert min(c.capacity for c in tuning if c.policy.settings["expandable_segments"]) > 2048 * MiB
 
 
-@pytest.mark.parametrize(("capacity", "delayed"), [(None, 900), (950 * MiB, 900)])
-def test_delayed_frees_are_named(capacity, delayed):
+@pytest.mark.parametrize("capacity", [None, 950 * MiB])
+def test_delayed_frees_are_named(capacity):
     script = [f"b{n}=100" for n in range(10)] + [f"-b{n}" for n in range(10)]
     trace = trace_of(" ".join(script), MiB, free_requested=[*range(1, 11), *[-1] * 10])
     explanation = ja.explain(trace, "torch-caching", capacity)
-    assert (explanation.cause, explanation.parts["delayed"]) == ("streams", delayed * MiB)
+    assert (explanation.cause, explanation.parts["delayed"]) == ("streams", 900 * MiB)
     assert "delayed frees" in explanation.verdict
 
 

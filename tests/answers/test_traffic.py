@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 import jitalloc as ja
 from jitalloc.cli import main
@@ -136,14 +137,13 @@ def test_a_path_and_a_stream_give_the_traffic_of_their_trace(tmp_path):
 
 
 def test_the_curve_has_a_point_for_each_budget_that_works():
-    ax = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    ax = Figure().subplots()
     ja.swap_traffic(trace_of("a=4 b=2 c=2 -a -c -b", 1024), ["8KiB", "6KiB", 1], ax=ax)
     assert ax.lines[0].get_xydata().tolist() == [[6, 4], [8, 0]]
     assert ax.get_ylabel() == "read and written (at least, KiB)"
 
 
 def test_the_command_gives_both_evictions_and_keeps_a_file_that_is_no_picture(tmp_path, capsys):
-    pytest.importorskip("matplotlib")
     path, picture = tmp_path / "run.csv", tmp_path / "curve.png"
     trace_of("a=4 b=2 c=2 -a -c -b", 1).write(path)
     command = ["swap-traffic", str(path), "--budget", "6", "--budget", "1", "-o", str(picture)]

@@ -1,4 +1,4 @@
-"""Small inputs that once got a wrong answer. Their right answers come with them, not from us."""
+"""Small inputs whose right answers are known from how they were made."""
 
 import io
 import json
@@ -92,7 +92,7 @@ def test_an_empty_snapshot_recorded_nothing():
 
 def test_settings_that_failed_are_not_said_to_run():
     tuning = ja.tune(CASES / "wrapped-ring-fragmentation-oom.json")
-    assert tuning.advice.startswith("The present settings failed in 6.5 GiB. The damage was done")
+    assert tuning.advice.startswith("The present settings failed in 6.5 GiB. The cause is where")
     assert (tuning.baseline.fits, tuning.line) == (False, "")
     assert not any(candidate.fits for candidate in tuning)
 

@@ -9,7 +9,6 @@ from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.outcome import replay
 from jitalloc.replay.run import Setup
-from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MAX_SIZE, MiB
 
@@ -24,7 +23,7 @@ class Leak(NamedTuple):
 
     rows: np.ndarray
     per_step: int
-    swells: bool = False
+    grows_in_size: bool = False
     """Whether its blocks grow in size, and not in number."""
 
 
@@ -37,40 +36,41 @@ class Forecast(NamedTuple):
         steady, starts = self.loop.steady, self.loop.starts
         per_step = sum(leak.per_step for leak in self.leaks)
         # Within this many more steps, the live data alone is more than the capacity.
-        room = max(capacity - self.loop.blocks.level[starts[steady.stop] - 1], 0)
-        more = int(room // per_step) + len(steady)
+        spare = max(capacity - self.loop.blocks.level[starts[steady.stop] - 1], 0)
+        more = int(spare // per_step) + len(steady)
         events_a_step = (starts[steady.stop] - starts[steady.start]) / len(steady)
         steps = steady.stop + min(more, max(int(MOST_EVENTS / events_a_step), 2))
 
         longer, step_of = self._lengthened(steps)
-        whole = replay(Setup(longer, policy, capacity))
-        if whole.failures:
-            return int(step_of[whole.failures[0]])
+        full = replay(Setup(longer, policy, capacity))
+        if full.failures:
+            return int(step_of[full.failures[0]])
         half = replay(Setup(self._lengthened(steps // 2)[0], policy, capacity))
-        gain = whole.peak_allocated - half.peak_allocated
+        gain = full.peak_allocated - half.peak_allocated
         if gain >= _MANY_SEGMENTS:
-            gain = max(gain, whole.peak_reserved - half.peak_reserved)
+            gain = max(gain, full.peak_reserved - half.peak_reserved)
         rate = max(gain / (steps - steps // 2), per_step)
-        return steps + int((capacity - whole.peak_reserved) // rate)
+        return steps + int((capacity - full.peak_reserved) // rate)
 
     def _lengthened(self, steps: int) -> tuple[Trace, np.ndarray]:
         """A trace of so many steps, and the step of each of its events."""
         loop, blocks, steady = self.loop, self.loop.blocks, self.loop.steady
-        leaking, swelling = self._leaking_and_swelling()
-        # What the recording's end frees of the leak or of the model, a longer run would keep.
+        leaking, increase = self._leaks_by_block()
+        # A longer run keeps the leaked blocks and the model's, even if the last step frees them.
         last = len(loop.starts) - 1
-        tidied = leaking | ((loop.born_in < steady.start) & (blocks.died > blocks.born[-1]))
-        kept = (loop.died_in > last) | (tidied & (loop.died_in == last) & (loop.born_in < last - 1))
+        lasting = leaking | ((loop.born_in < steady.start) & (blocks.died > blocks.born[-1]))
+        kept = (loop.died_in > last) | (
+            lasting & (loop.died_in == last) & (loop.born_in < last - 1)
+        )
 
-        served = ~np.isin(blocks.born, failed_events(blocks.trace.origin))
-        recorded = np.flatnonzero(served & (loop.born_in < steady.stop))
+        recorded = np.flatnonzero(~blocks.failed & (loop.born_in < steady.stop))
         repeated = recorded[((loop.born_in >= steady.start) & (leaking | ~kept))[recorded]]
         shifts = np.arange(len(steady), steps - steady.start, len(steady))
         rows = np.concatenate([recorded, np.tile(repeated, len(shifts))])
         shift = np.concatenate([np.zeros_like(recorded), np.repeat(shifts, len(repeated))])
-        size = np.minimum(blocks.size[rows] + np.rint(swelling[rows] * shift), MAX_SIZE)
+        size = np.minimum(blocks.size[rows] + np.rint(increase[rows] * shift), MAX_SIZE)
 
-        # An event keeps its place within its step, and moves by whole steps.
+        # An event keeps its place within its step, and moves by full steps.
         ids = np.concatenate([np.arange(len(rows)), np.flatnonzero(~kept[rows])])
         row, allocates = rows[ids], np.arange(len(ids)) < len(rows)
         step = np.where(allocates, loop.born_in[row], loop.died_in[row])
@@ -84,13 +84,13 @@ class Forecast(NamedTuple):
         stream, pool = (blocks.trace[name][blocks.born[row[order]]] for name in ("stream", "pool"))
         return Trace(op, ids, size[ids], stream, pool=pool), np.maximum(step[order], 0)
 
-    def _leaking_and_swelling(self) -> tuple[np.ndarray, np.ndarray]:
+    def _leaks_by_block(self) -> tuple[np.ndarray, np.ndarray]:
         """For each block: whether it is part of a leak, and how much larger the next step's is."""
         born_in, size = self.loop.born_in, self.loop.blocks.size
-        leaking, swelling = np.zeros(len(size), bool), np.zeros(len(size))
-        for rows, per_step, swells in self.leaks:
+        leaking, increase = np.zeros(len(size), bool), np.zeros(len(size))
+        for rows, per_step, grows_in_size in self.leaks:
             leaking[rows] = True
-            if swells:
+            if grows_in_size:
                 of_step = np.bincount(born_in[rows] + 1, size[rows])[born_in[rows] + 1]
-                swelling[rows] = per_step * size[rows] / np.maximum(of_step, 1)
-        return leaking, swelling
+                increase[rows] = per_step * size[rows] / np.maximum(of_step, 1)
+        return leaking, increase

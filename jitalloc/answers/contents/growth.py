@@ -8,14 +8,13 @@ import numpy as np
 from jitalloc.answers.contents.blocks import Blocks
 from jitalloc.answers.contents.forecast import Forecast, Leak
 from jitalloc.answers.contents.loop import Loop
-from jitalloc.answers.contents.steps import steps_of
+from jitalloc.answers.contents.steps import find_steps
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.question import ask
-from jitalloc.traces.trace import Trace
 from jitalloc.units import Size
 
 _OUTLIER = 10
-"""A step that gains this many times the median has also gained something that is no leak."""
+"""A step that gains over this many times the median is left out of the mean gain."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +42,9 @@ class Growth:
         return self._forecast.step_of_failure(question.what_if(), question.capacity)
 
 
-def find_growth(trace: Trace) -> Growth | None:
+def find_growth(blocks: Blocks) -> Growth | None:
     """The steady growth of a trace's live data; None if the trace has no steps."""
-    blocks = Blocks(trace)
-    starts = steps_of(blocks)
+    starts = find_steps(blocks)
     if starts is None:
         return None
     loop = Loop(blocks, starts)
@@ -76,7 +74,7 @@ def _leak(loop: Loop, carried: np.ndarray) -> Leak:
         return Leak(lasting, _rate(loop.gains(lasting)))
     # A block that a larger one replaces is a leak too, unless the batch has grown with it.
     if loop.batches_are_equal and len(loop.steady) > 2 and (loop.gains(carried) > 0).all():
-        return Leak(carried, _rate(loop.gains(carried)), swells=True)
+        return Leak(carried, _rate(loop.gains(carried)), grows_in_size=True)
     return Leak(lasting, 0)
 
 

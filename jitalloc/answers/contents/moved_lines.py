@@ -12,10 +12,10 @@ from jitalloc.traces.origin import Frame
 from jitalloc.traces.stacks import frame_text, source_line
 
 _PAIR = 3
-"""What any pair scores. What its two lines have in common adds to that."""
+"""The score of two lines that have anything in common. Each equal trait adds its `_SCORES`."""
 _SCORES = {"calls": 2, "sizes": 2, "number": 1, "count": 1}
 _MOST_PAIRS = 25_000_000
-"""A function with more pairs of lines than this is not aligned."""
+"""In a function with more pairs of lines than this, lines pair only by their number."""
 
 
 @dataclass

@@ -4,10 +4,8 @@ import numpy as np
 
 from jitalloc.answers.contents.blocks import Blocks
 from jitalloc.answers.contents.repetition import longest_repetition
-from jitalloc.traces.allocations import failed_events
 from jitalloc.traces.origin import UNKNOWN, Stack
 from jitalloc.traces.phases import Mark, backward_passes, passes_of
-from jitalloc.traces.trace import Trace
 
 _SHORTEST_STEP = 16
 """Fewer events than this repeat two or three times by chance."""
@@ -15,16 +13,11 @@ _LONGEST_LAYER = 200
 """The most allocations that one layer of a model is taken to make."""
 
 
-def find_steps(trace: Trace) -> np.ndarray | None:
+def find_steps(blocks: Blocks) -> np.ndarray | None:
     """The event at which each step starts; None if the trace shows fewer than two steps.
 
     The last step may be unfinished. Takes O(n log n) time.
     """
-    return steps_of(Blocks(trace))
-
-
-def steps_of(blocks: Blocks) -> np.ndarray | None:
-    """`find_steps`, for a caller that has the blocks."""
     if blocks.old < len(blocks.born):
         for find in (_annotated, _by_passes, _by_repetition):
             if len(starts := find(blocks)) > 1:
@@ -33,7 +26,7 @@ def steps_of(blocks: Blocks) -> np.ndarray | None:
 
 
 def _annotated(blocks: Blocks) -> np.ndarray:
-    """What follows an optimizer's last step is no step unless it allocates."""
+    """The starts that the `step` column gives, without steps that allocate nothing."""
     step = np.maximum.accumulate(blocks.trace["step"])
     starts = np.flatnonzero(np.diff(step, prepend=UNKNOWN))
     return starts[np.diff(np.searchsorted(blocks.born, starts), append=len(blocks.born)) > 0]
@@ -54,7 +47,8 @@ def _by_passes(blocks: Blocks) -> np.ndarray:
     if len(ends) < 2:
         return ends[:0]
 
-    # Steps start at one stack, whatever is logged now and then or updated in between.
+    # A step starts with the stack that most often follows an end. Other allocations may come
+    # first, as for logging.
     following = stack[ends[ends < len(born)]]
     opening = following[np.bincount(following)[following].argmax()]
     rows = np.flatnonzero(stack == opening)
@@ -101,7 +95,7 @@ def _by_stacks(blocks: Blocks) -> tuple[np.ndarray, int]:
 
 
 def _by_lifetimes(blocks: Blocks) -> tuple[np.ndarray, int]:
-    """The same with no stacks: a free is known by how far back its allocation lies."""
+    """`_by_stacks` for a trace with none. Frees are compared by the age of their blocks."""
     distance = np.zeros(len(blocks.trace) + 1, np.int64)
     distance[blocks.died] = blocks.died - blocks.born
     run = longest_repetition(distance[blocks.old : blocks.born[-1] + 1])
@@ -130,30 +124,32 @@ def _are_layers(blocks: Blocks, starts: np.ndarray, last: int) -> bool:
     if forward[period].any():
         return False
 
-    # The stacks do not tell. Layers pile up activations, but the pile then goes, or the model
-    # goes on to its head.
-    piled = (blocks.born >= starts[0]) & (blocks.born < starts[-1]) & (blocks.died > last)
-    if 2 * piled.sum() < len(starts):
+    # The stacks show no phase. Layers keep their activations as a leak would, but those are
+    # freed at the end, or the allocations of the model's head follow.
+    kept = (blocks.born >= starts[0]) & (blocks.born < starts[-1]) & (blocks.died > last)
+    if 2 * kept.sum() < len(starts):
         return False
     origin, final = blocks.trace.origin, blocks.born[-1]
-    is_unseen_model = origin.framework == "pytorch" and not (blocks.mark & Mark.PYTHON).any()
-    if is_unseen_model and period.stop - period.start <= _LONGEST_LAYER:
+    is_model_without_frames = (
+        origin.framework == "pytorch" and not (blocks.mark & Mark.PYTHON).any()
+    )
+    if is_model_without_frames and period.stop - period.start <= _LONGEST_LAYER:
         return True
-    if final in failed_events(origin):
+    if blocks.failed[-1]:
         return False
     released = (
         (blocks.born < starts[-1]) & (blocks.died > final) & (blocks.died < len(blocks.trace))
     )
     if (
-        2 * blocks.size[released].sum() > blocks.size[piled].sum()
-        and 2 * released.sum() > piled.sum()
+        2 * blocks.size[released].sum() > blocks.size[kept].sum()
+        and 2 * released.sum() > kept.sum()
     ):
         return True
     return last < final or _ends_with_another_size(blocks, period)
 
 
 def _places_in_model(blocks: Blocks, stacks: np.ndarray) -> set[Stack]:
-    """Each stack's line in the outermost `forward`. A profile has no lines, so there it is all."""
+    """Each stack's line in the outermost `forward`; for a profile, which has none, the stack."""
     origin = blocks.trace.origin
     found = {origin.stacks[stack] for stack in np.unique(stacks).tolist()}
     if origin.format == "torch-profiler":

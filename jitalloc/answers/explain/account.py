@@ -5,11 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.answers.explain.parts import OLDER, Pin, PoolFree, Source
+from jitalloc.answers.explain.parts import OLDER, Pin, PoolFree, SourceLine
+from jitalloc.answers.grouping import maxima_by, sums_by
 from jitalloc.policies.model import Model
 from jitalloc.replay.moment import Moment
 from jitalloc.traces.origin import Stack
 from jitalloc.traces.stacks import blame
+
+
+class Labels(NamedTuple):
+    """Gives a block's source line, and says if the block is older than the recording."""
+
+    stacks: tuple[Stack, ...]
+    old_blocks: int
+
+    def of_block(self, stack: int, event: int) -> str:
+        line = blame(self.stacks[stack])
+        return f"{line} {OLDER}".strip() if event < self.old_blocks else line
 
 
 class Account:
@@ -56,14 +68,13 @@ class Account:
         """The free bytes of each pool that has any, largest first."""
         free = {name: column[self.free] for name, column in self.moment.blocks.items()}
         pools, first, which = np.unique(free["pool"], return_index=True, return_inverse=True)
-        total, largest = np.zeros((2, len(pools)), np.int64)
-        np.add.at(total, which, free["size"])
-        np.maximum.at(largest, which, free["size"])
+        total = sums_by(which, free["size"], len(pools))
+        largest = maxima_by(which, free["size"], len(pools))
         columns = (total, largest, free["stream"][first], free["private_pool"][first], pools)
         rows = np.column_stack(columns)[np.argsort(-total, kind="stable")].tolist()
-        return [PoolFree(*row[:-1], model.pool_name(row[-1])) for row in rows]  # type: ignore[call-arg]
+        return [PoolFree._make([*figures, model.pool_name(pool)]) for *figures, pool in rows]
 
-    def pinned(self) -> np.ndarray:
+    def _pinned(self) -> np.ndarray:
         """For each live block, the free bytes beside it that were once in use.
 
         Two neighbours share a free block equally.
@@ -77,42 +88,30 @@ class Account:
         to_left = kept * on_left // (1 + on_right)
         return np.roll(to_left, -1) + np.roll((kept - to_left) * on_right, 1)
 
-    def pins(self, names: "Names", most: int | None) -> tuple[list[Pin], int]:
+    def pins(self, labels: Labels, most: int | None) -> tuple[list[Pin], int]:
         """The live blocks that pin the most, and how many pin anything."""
-        pinned, blocks = self.pinned(), self.moment.blocks
+        pinned, blocks = self._pinned(), self.moment.blocks
         count = int(np.count_nonzero(pinned))
         top = np.argsort(-pinned, kind="stable")[:count][:most]
         columns = [pinned, *(blocks[name] for name in ("size", "id", "event", "stack"))]
         rows = np.column_stack([column[top] for column in columns]).tolist()
         return [
-            Pin(free, size, id, event, names.of_block(stack, event))
+            Pin(free, size, id, event, labels.of_block(stack, event))
             for free, size, id, event, stack in rows
         ], count
 
-    def holders(self, names: "Names") -> list[Source]:
+    def holders(self, labels: Labels) -> list[SourceLine]:
         """Live data by source line, largest first; empty if no block has a name."""
         live, blocks = self.bytes["live"] > 0, self.moment.blocks
-        is_old = blocks["event"][live] < names.old_blocks
+        is_old = blocks["event"][live] < labels.old_blocks
         keys, which = np.unique(2 * blocks["stack"][live] + is_old, return_inverse=True)
-        totals = np.zeros(len(keys), np.int64)
-        np.add.at(totals, which, self.bytes["live"][live])
+        totals = sums_by(which, self.bytes["live"][live], len(keys))
         sizes, counts = Counter[str](), Counter[str]()
         for key, total, count in np.column_stack([keys, totals, np.bincount(which)]).tolist():
             stack, old = divmod(key, 2)
-            source = blame(names.stacks[stack]) or (OLDER if old else "")
+            source = blame(labels.stacks[stack]) or (OLDER if old else "")
             sizes[source] += total
             counts[source] += count
         if len(sizes) < 2 and set(sizes) <= {"", OLDER}:
             return []
-        return [Source(size, counts[source], source) for source, size in sizes.most_common()]
-
-
-class Names(NamedTuple):
-    """Says where blocks come from."""
-
-    stacks: tuple[Stack, ...]
-    old_blocks: int
-
-    def of_block(self, stack: int, event: int) -> str:
-        line = blame(self.stacks[stack])
-        return f"{line} {OLDER}".strip() if event < self.old_blocks else line
+        return [SourceLine(size, counts[source], source) for source, size in sizes.most_common()]

@@ -9,10 +9,17 @@ from jitalloc.engine.ops import OP_RELEASE
 from jitalloc.replay.altered import Muted
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.run import Run, Setup
+from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.stacks import source_line
 from jitalloc.units import format_size
 
 _MANY_CALLS = 20
+"""Releases get a note if they add at least this many system calls."""
+
+
+def _empties_cache(chunk: Chunk) -> np.ndarray:
+    """For each event: whether it is a release, and not that of a private pool."""
+    return (chunk.op == OP_RELEASE) & (chunk["pool"] == 0)
 
 
 def cost_notes(outcome: Outcome) -> Iterator[str]:
@@ -25,13 +32,13 @@ def cost_notes(outcome: Outcome) -> Iterator[str]:
         )
     trace, releases = outcome.setup.trace, Counter[int]()
     for chunk in trace:
-        releases.update(chunk["stack"][(chunk.op == OP_RELEASE) & (chunk["pool"] == 0)].tolist())
+        releases.update(chunk["stack"][_empties_cache(chunk)].tolist())
     if not releases:
         return
-    kept = Muted(trace, lambda chunk, _: (chunk.op == OP_RELEASE) & (chunk["pool"] == 0))
+    muted = Muted(trace, lambda chunk, _: _empties_cache(chunk))
     released, cached = (
         Run(Setup(events, outcome.policy, outcome.capacity)).finish().heap
-        for events in (trace, kept)
+        for events in (trace, muted)
     )
     calls = np.array([heap.system_allocations + heap.system_frees for heap in (released, cached)])
     if calls[0] - calls[1] < _MANY_CALLS or cached.failure_count > released.failure_count:

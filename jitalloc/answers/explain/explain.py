@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Literal
 
-from jitalloc.answers.explain.account import Account, Names
+from jitalloc.answers.explain.account import Account, Labels
 from jitalloc.answers.explain.costs import cost_notes
 from jitalloc.answers.explain.explanation import (
     FRAGMENTATION,
@@ -19,10 +19,11 @@ from jitalloc.answers.explain.explanation import (
 )
 from jitalloc.answers.explain.live_data import LiveData
 from jitalloc.answers.explain.ranks import differences, rank_table
-from jitalloc.answers.explain.verdict import Judge, Room
+from jitalloc.answers.explain.verdict import Available, Judge
 from jitalloc.answers.malloc.account import holdings_at
 from jitalloc.answers.malloc.verdict import about_the_end, verdict_on
 from jitalloc.answers.messages.reading import trace_or_message
+from jitalloc.answers.search.caveats import ENDS_AT_FAILURE
 from jitalloc.errors import ArgumentError
 from jitalloc.formats import TraceLike
 from jitalloc.policies.registry import PolicyLike
@@ -77,12 +78,11 @@ def explain_outcome(
 ) -> Explanation:
     """Explain one replay of the question. It replays again, up to the event."""
     kept, printed = row_limits(rows)
-    evidence, origin = question.evidence, question.trace.origin
+    evidence, trace, origin = question.evidence, question.trace, question.trace.origin
     moment = moment_after(outcome.setup, _event_to_explain(question, outcome, event))
-    trace = question.trace
     old = first_recorded(trace, origin) if isinstance(trace, Trace) else origin.old_blocks
-    account, names = Account(moment), Names(origin.stacks, old)
-    (pins, pin_count), holders = account.pins(names, kept), account.holders(names)
+    account, labels = Account(moment), Labels(origin.stacks, old)
+    (pins, pin_count), holders = account.pins(labels, kept), account.holders(labels)
     pools, streams = account.free_by_pool(outcome.policy.model), Counter[int]()
     for pool in pools:
         streams[pool.stream] += pool.free
@@ -91,8 +91,10 @@ def explain_outcome(
     is_malloc = outcome.policy.model.is_malloc and moment.reserved
     holdings = holdings_at(outcome.setup, moment, kept) if is_malloc else None
     if moment.failed:
-        room = _room(question, outcome, moment)
-        verdict = judge.of_failure(moment.request, room, evidence.held_peak, evidence.live_peak)
+        available = _available(question, outcome, moment)
+        verdict = judge.of_failure(
+            moment.request, available, evidence.held_peak, evidence.live_peak
+        )
     elif holdings and holdings.held:
         verdict = verdict_on(holdings)
     else:
@@ -107,12 +109,11 @@ def explain_outcome(
     if question.is_foreign and not (moment.failed and verdict.cause == LIVE_DATA):
         verdict = verdict._replace(headline=f"{question.assumption} {verdict.headline}")
     return Explanation(
-        **verdict._asdict(),
+        cause=verdict.cause,
         source=origin.source,
         device=origin.device,
         policy=str(outcome.policy),
         assumption=question.assumption,
-        moment=_moment_in_words(question, moment, event),
         event=moment.event if moment.event >= 0 else None,
         failed=moment.failed,
         fits=question.fits(
@@ -136,7 +137,6 @@ def explain_outcome(
         ranks=rank_table(question),
         differences=differences(question),
         malloc=holdings,
-        totals={"pins": pin_count, "holders": len(holders)},
         notes=(
             *outcome.notes,
             *leak_notes,
@@ -144,6 +144,10 @@ def explain_outcome(
             *cost_notes(outcome),
             *(about_the_end(outcome, moment) if holdings and event is None else ()),
         ),
+        _verdict=verdict,
+        _moment=_moment_in_words(question, moment, event),
+        _pin_count=pin_count,
+        _holder_count=len(holders),
         _printed_rows=printed,
         _account=account,
     )
@@ -167,12 +171,12 @@ def _event_to_explain(question: Question, outcome: Outcome, event: Event) -> int
 
 
 def _is_recorded_failure(question: Question, outcome: Outcome, moment: Moment) -> bool:
-    """Whether the replay failed here because the real run did."""
+    """Whether the replay failed at this moment because the real run did."""
     setup = outcome.setup
     return setup.recorded and setup.capacity is None and moment.event in question.evidence.failures
 
 
-def _room(question: Question, outcome: Outcome, moment: Moment) -> Room:
+def _available(question: Question, outcome: Outcome, moment: Moment) -> Available:
     evidence, model, capacity = question.evidence, outcome.policy.model, outcome.capacity
     as_recorded = _is_recorded_failure(question, outcome, moment)
     free = evidence.failures[moment.event] if as_recorded else None
@@ -183,7 +187,7 @@ def _room(question: Question, outcome: Outcome, moment: Moment) -> Room:
         free is not None and limit == capacity and free >= model.most_asked_for(moment.request)
     )
     own_limit = as_recorded and limit == model.limit(None)
-    return Room(
+    return Available(
         limit,
         capacity,
         device=None if question.capacity == outcome.setup.capacity else question.capacity,
@@ -238,7 +242,7 @@ def _notes(question: Question, outcome: Outcome, moment: Moment, verdict: Verdic
                 "larger, the rest was taken outside the allocator: give its size as the capacity."
             )
     if evidence.failures and not outcome.failure_count:
-        notes.append("The recording ends at a failure, so the rest of the job may need more.")
+        notes.append(ENDS_AT_FAILURE)
     if outcome.match and outcome.match.first_difference is not None:
         notes.append(f"The replay departs from the recording: {outcome.match}.")
     return notes

@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from jitalloc.answers.explain.parts import (
+    PARTS,
+    Difference,
+    Pin,
+    PoolFree,
+    Rank,
+    SourceLine,
+    place_of,
+)
 from jitalloc.answers.malloc.holdings import ARENAS, Holdings
+from jitalloc.answers.malloc.tables import about_trim, arenas_table, blockers_table, parts_table
 from jitalloc.support.arguments import MAX_COUNT, whole_number
 from jitalloc.support.text import Answer, Section, Table
 from jitalloc.traces.origin import Stack
@@ -12,8 +22,6 @@ from jitalloc.units import format_size
 
 if TYPE_CHECKING:
     from jitalloc.answers.explain.account import Account
-
-from jitalloc.answers.explain.parts import PARTS, Difference, Pin, PoolFree, Rank, Source
 
 LIVE_DATA, LEAK, FRAGMENTATION = "live data", "leak", "fragmentation"
 STREAMS, PRIVATE_POOLS = "streams", "private pools"
@@ -45,15 +53,11 @@ class Explanation(Answer):
     """An account of every reserved byte after one event, and a verdict. Sizes are bytes."""
 
     cause: str
-    headline: str
-    reasons: str
     source: str
     device: str = ""
     policy: str = ""
     assumption: str = ""
     """Says whose allocator this is, unless the trace or the call shows that."""
-    moment: str = ""
-    """Which state is explained, in words."""
     event: int | None = None
     """None if the trace has no events."""
     failed: bool = False
@@ -61,7 +65,7 @@ class Explanation(Answer):
     """Whether the whole job ran; None if the input is too short to show that."""
     request: int = 0
     stack: Stack = ()
-    """Of the request that failed."""
+    """The frames of the request that failed, innermost first."""
     reserved: int = 0
     parts: dict[str, int] = field(default_factory=dict)
     """`live`, `rounding`, `stranded`, `delayed`, `other_pool` and `idle`: all of `reserved`."""
@@ -73,7 +77,7 @@ class Explanation(Answer):
     free_by_pool: list[PoolFree] = field(default_factory=list)
     pins: list[Pin] = field(default_factory=list)
     """The live blocks that keep the most free memory from going back to the system."""
-    holders: list[Source] = field(default_factory=list)
+    holders: list[SourceLine] = field(default_factory=list)
     """The source lines with the most live data."""
     categories: dict[str, int] = field(default_factory=dict)
     """Live data as `parameter`, `gradient`, `optimizer`, `activation`, `temporary`, `unknown`."""
@@ -91,20 +95,25 @@ class Explanation(Answer):
     """The lines on which the explained trace holds more than another."""
     malloc: Holdings | None = None
     """Under `glibc`: the same moment in terms of arenas, tops and thresholds."""
-    totals: dict[str, int] = field(default_factory=dict)
-    """How many `pins` and `holders` there are in all; the lists may be cut short."""
     notes: tuple[str, ...] = ()
+    _verdict: Verdict
+    _moment: str = ""
+    """Which state is explained, in words."""
+    _pin_count: int = 0
+    _holder_count: int = 0
+    """How many `pins` and `holders` there are in all; the lists may be cut short."""
     _printed_rows: int = field(compare=False)
     _account: "Account | None" = field(default=None, compare=False)
 
     @property
     def verdict(self) -> str:
         """The cause and its reasons, in words."""
-        return f"{self.headline} {self.reasons}".strip()
+        return f"{self._verdict.headline} {self._verdict.reasons}".strip()
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain values for JSON."""
-        data = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        public = (each.name for each in fields(self) if not each.name.startswith("_"))
+        data = {name: getattr(self, name) for name in public}
         for name in ("stack", "free_by_pool", "pins", "holders", "ranks", "differences"):
             data[name] = [row._asdict() for row in data[name]]
         data["malloc"] = self.malloc and self.malloc.to_dict()
@@ -136,13 +145,13 @@ class Explanation(Answer):
         ]
 
     def _of_malloc(self, holdings: Holdings, holders: list[Section]) -> list[Section]:
-        parts, arenas = holdings.parts_table(self.moment), holdings.arenas_table()
+        parts, arenas = parts_table(holdings, self._moment), arenas_table(holdings)
         if self.cause in (LIVE_DATA, LEAK):
             return [*holders, parts]
-        blockers = self._cut(holdings.blockers_table(), holdings.blocker_count)
-        by_arena = self._cut(arenas, len(arenas.rows))
+        blockers = self._shortened(blockers_table(holdings), holdings.blocker_count)
+        by_arena = self._shortened(arenas, len(arenas.rows))
         tables = by_arena + blockers if self.cause == ARENAS else blockers + by_arena
-        return [parts, *tables, *holders, holdings.about_trim()]
+        return [parts, *tables, *holders, about_trim(holdings)]
 
     def _stack(self) -> list[Section]:
         """The user's frames of the failed request, and the library frame that they led to."""
@@ -152,7 +161,9 @@ class Explanation(Answer):
         frames = [frame for at, frame in enumerate(python) if not at or is_own(frame)] or self.stack
         rows = [(frame_text(frame, short=True),) for frame in frames]
         header = (f"The request for {format_size(self.request)}, innermost call first",)
-        return self._cut(Table(rows, header), len(rows), max(self._printed_rows, _PRINTED_FRAMES))
+        return self._shortened(
+            Table(rows, header), len(rows), max(self._printed_rows, _PRINTED_FRAMES)
+        )
 
     def _parts(self) -> list[Section]:
         if not self.reserved:
@@ -165,20 +176,23 @@ class Explanation(Answer):
         rows.append(("largest free block", format_size(self.largest_free), ""))
         if self.never_used:
             rows.append(("of the free bytes, never yet used", format_size(self.never_used), ""))
-        return [Table(rows, (self.moment, "", ""), (1, 2))]
+        return [Table(rows, (self._moment, "", ""), (1, 2))]
 
     def _pools(self) -> list[Section]:
         if len(self.free_by_pool) < 2 and not any(row.private_pool for row in self.free_by_pool):
             return []
         rows = [
-            (format_size(row.free), format_size(row.largest), row.name) for row in self.free_by_pool
+            (format_size(row.free), format_size(row.largest), _pool_name(row))
+            for row in self.free_by_pool
         ]
-        return self._cut(Table(rows, ("free", "largest block", "in"), (0, 1)), len(rows))
+        return self._shortened(Table(rows, ("free", "largest block", "in"), (0, 1)), len(rows))
 
     def _pins(self) -> list[Section]:
-        rows = [(format_size(pin.pinned), format_size(pin.size), pin.place) for pin in self.pins]
+        rows = [
+            (format_size(pin.pinned), format_size(pin.size), place_of(pin)) for pin in self.pins
+        ]
         table = Table(rows, ("pins", "block", "allocated at"), (0, 1))
-        return self._cut(table, self.totals.get("pins", 0))
+        return self._shortened(table, self._pin_count)
 
     def _holders(self) -> list[Section]:
         rows = [
@@ -186,7 +200,7 @@ class Explanation(Answer):
             for row in self.holders
         ]
         table = Table(rows, ("live", "blocks", "allocated at"), (0, 1))
-        return self._cut(table, self.totals.get("holders", 0))
+        return self._shortened(table, self._holder_count)
 
     def _categories(self) -> list[Section]:
         live = sum(self.categories.values())
@@ -197,7 +211,7 @@ class Explanation(Answer):
 
     def _leaks(self) -> list[Section]:
         rows = [(format_size(size), line) for line, size in self.leaks if line]
-        return self._cut(Table(rows, ("grows a step", "allocated at"), (0,)), len(rows))
+        return self._shortened(Table(rows, ("grows a step", "allocated at"), (0,)), len(rows))
 
     def _ranks(self) -> list[Section]:
         if not self.ranks:
@@ -223,15 +237,21 @@ class Explanation(Answer):
             for row in self.differences
         ]
         header = (self.ranks[0].name, "least", "largest request", "the lines that differ")
-        return [ranks, *self._cut(Table(lines, header, (0,)), len(lines))]
+        return [ranks, *self._shortened(Table(lines, header, (0,)), len(lines))]
 
-    def _cut(self, table: Table, total: int, most: int = 0) -> list[Section]:
+    def _shortened(self, table: Table, total: int, most: int = 0) -> list[Section]:
         """The table's first rows, and one that says how many are left out."""
         rows = list(table.rows[: most or self._printed_rows])
         if total > len(rows):
             blank = ("",) * (len(table.header) - 1)
             rows.append((*blank, f"... {total - len(rows):,} more; --rows all prints them"))
         return [table._replace(rows=rows)] if rows else []
+
+
+def _pool_name(row: PoolFree) -> str:
+    private = f"private pool {row.private_pool}" if row.private_pool else ""
+    kind = f"{row.kind} blocks" if row.kind else ""
+    return ", ".join(filter(None, (private, f"stream {row.stream}", kind)))
 
 
 def _ratio(row: Difference) -> str:

@@ -27,6 +27,7 @@ _MOST_SEARCHED = 100_000
 _SERIOUS_LEAK = 1 / 2000
 """A leak is the verdict if a step adds this share of the peak of live data."""
 _MOSTLY = 0.9
+"""A smaller batch cannot help if the `_LASTING` categories are this share of the peak."""
 _LASTING = ("parameter", "gradient", "optimizer")
 _REMEDIES = {
     "parameter": ("parameters", "a smaller dtype, quantisation or sharding"),
@@ -51,7 +52,7 @@ class LiveData:
     @functools.cached_property
     def growth(self) -> Growth | None:
         has_history = self._question.evidence.has_history
-        return find_growth(self.blocks.trace) if self.blocks and has_history else None
+        return find_growth(self.blocks) if self.blocks and has_history else None
 
     def categories(self, account: Account) -> dict[str, int]:
         """The live bytes of a moment, by category."""
@@ -77,9 +78,11 @@ class LiveData:
             f"At the peak of live data, the largest part is {noun}: {format_size(sizes[name])} of "
             f"{format_size(peak)}. The usual remedy is {remedy}."
         )
-        return " ".join(filter(None, (words, self._bound(self.blocks, name), self._batch(sizes))))
+        return " ".join(
+            filter(None, (words, self._about_gain(self.blocks, name), self._about_batch(sizes)))
+        )
 
-    def _bound(self, blocks: Blocks, name: str) -> str:
+    def _about_gain(self, blocks: Blocks, name: str) -> str:
         question, trace = self._question, blocks.trace
         chosen = infer_categories(trace, trace.origin, blocks.freed) == CATEGORIES.index(name)
         evidence = question.evidence
@@ -99,7 +102,7 @@ class LiveData:
             f"{format_size(needs)} with them, which bounds the gain."
         )
 
-    def _batch(self, sizes: dict[str, int]) -> str:
+    def _about_batch(self, sizes: dict[str, int]) -> str:
         lasting, peak = sum(sizes[name] for name in _LASTING), sum(sizes.values())
         capacity, held = self._capacity(), format_size(lasting)
         if capacity is not None and lasting > capacity:
@@ -143,11 +146,11 @@ class LiveData:
     def leak_verdict(self, failure: int | None) -> Verdict | None:
         """The verdict if growth explains the peak, or the failure at this event."""
         growth = self.growth
-        if growth is None or growth.per_step < max(
-            _SERIOUS_LEAK * self._question.evidence.lower_bound, 1
-        ):
+        if growth is None or not growth.per_step:
+            return None
+        if growth.per_step < _SERIOUS_LEAK * self._question.evidence.lower_bound:
             return None
         if failure is not None and failure < growth.steps[2]:
             return None  # it fails before the growth can matter
-        cure = "If that goes on, a larger card or another setting only delays the failure."
-        return Verdict(LEAK, "A leak.", f"{self.about_leak()} {cure}")
+        outlook = "If that goes on, a larger card or another setting only delays the failure."
+        return Verdict(LEAK, "A leak.", f"{self.about_leak()} {outlook}")

@@ -23,12 +23,12 @@ class Pin(NamedTuple):
     """Its row in the trace. A block that is older than the recording says so in `source`."""
     source: str
 
-    @property
-    def place(self) -> str:
-        return self.source or f"event {self.event}"
+
+def place_of(pin: Pin) -> str:
+    return pin.source or f"event {pin.event}"
 
 
-class Source(NamedTuple):
+class SourceLine(NamedTuple):
     """A source line, and the live data that was allocated there."""
 
     requested: int
@@ -46,12 +46,6 @@ class PoolFree(NamedTuple):
     """0 for the default one."""
     kind: str
     """Such as `"small"` or `"large"`, if the allocator has such pools."""
-
-    @property
-    def name(self) -> str:
-        private = f"private pool {self.private_pool}" if self.private_pool else ""
-        kind = f"{self.kind} blocks" if self.kind else ""
-        return ", ".join(filter(None, (private, f"stream {self.stream}", kind)))
 
 
 class Rank(NamedTuple):

@@ -16,7 +16,7 @@ from jitalloc.answers.explain.explanation import (
     UNKNOWN_CAUSE,
     Verdict,
 )
-from jitalloc.answers.explain.parts import Pin
+from jitalloc.answers.explain.parts import Pin, place_of
 from jitalloc.policies.platform import Share
 from jitalloc.replay.bound import Peak
 from jitalloc.units import format_size
@@ -25,7 +25,7 @@ _NEGLIGIBLE = 0.1
 """At a peak, overhead below this share of the reserved bytes is not worth reducing."""
 
 
-class Room(NamedTuple):
+class Available(NamedTuple):
     """The memory that there was at a failure, as far as it is known."""
 
     limit: int | None
@@ -43,7 +43,7 @@ class Room(NamedTuple):
 
 
 class Overhead(NamedTuple):
-    """The reserved bytes that are not live data, by what would have to change to get them back."""
+    """The reserved bytes that are not live data, by cause."""
 
     fragments: int
     streams: int
@@ -62,7 +62,7 @@ class Judge:
         self._free = parts["stranded"] + parts["other_pool"] + parts["idle"]
         cached, here = account.bytes["other_pool"] + account.bytes["idle"], ~account.elsewhere
         private = account.moment.blocks["private_pool"]
-        # A request in a private pool is as cut off from the default one as the other way round.
+        # Memory crosses neither from a private pool to the default one, nor the other way.
         across_pools = account.elsewhere & (private != private[here].max(initial=0))
         self._other_streams = int(cached[account.elsewhere & ~across_pools].sum())
         sizes = (
@@ -73,80 +73,86 @@ class Judge:
         )
         self._overhead = Overhead(self._reserved - self._live - sum(sizes), *sizes)
 
-    def of_failure(self, request: int, room: Room, held: Peak, live: Peak) -> Verdict:
+    def of_failure(self, request: int, available: Available, held: Peak, live: Peak) -> Verdict:
         """`held` and `live` are the whole trace's peaks, without and with delayed frees."""
-        if room.limit is None:
+        if available.limit is None:
             reasons = f"The system refused {format_size(request)}, and the trace does not say why."
             return Verdict(OUTSIDE, "The cause lies outside the allocator.", reasons)
         need = max(self._live + request, held.size)
-        taken = max((room.device or 0) - (room.capacity or room.limit), 0)
-        verdict = self._of_limits(request, room, room.limit, need, taken)
-        if verdict is None and need > room.limit:
-            verdict = self._of_shortage(request, room, room.limit, held)
+        taken = max((available.device or 0) - (available.capacity or available.limit), 0)
+        verdict = self._of_limits(request, available, available.limit, need, taken)
+        if verdict is None and need > available.limit:
+            verdict = self._of_shortage(request, available, available.limit, held)
         if verdict is None:
-            verdict = self._of_overhead(request, room.limit, live)
+            verdict = self._of_overhead(request, available.limit, live)
             if taken:
                 verdict = verdict._replace(reasons=f"{verdict.reasons} {_outside(taken)}")
         return verdict
 
     def _of_limits(
-        self, request: int, room: Room, limit: int, need: int, taken: int
+        self, request: int, available: Available, limit: int, need: int, taken: int
     ) -> Verdict | None:
         """The verdict if the device had the memory, and the allocator did not get it."""
-        held, needed = format_size(limit), format_size(need)
-        if room.refused_below and need <= room.refused_below:
+        allowed, needed = format_size(limit), format_size(need)
+        if available.refused_below and need <= available.refused_below:
             return Verdict(
                 OUTSIDE,
                 "The driver refused.",
                 f"Live data and the request need {needed}, under the allocator's limit of "
-                f"{format_size(room.refused_below)}, but it was given only {held}. Another "
+                f"{format_size(available.refused_below)}, but it was given only {allowed}. Another "
                 "process or library may hold the rest of the device.",
             )
-        if room.device_free is not None:
+        if available.device_free is not None:
             return Verdict(
                 SETTING,
                 "A memory fraction is the likely limit.",
                 f"{format_size(request)} was refused at {format_size(self._reserved)} reserved, "
-                f"although the device still had {format_size(room.device_free)} free. A snapshot "
-                "does not record a fraction that the program sets: look for one, and raise it.",
+                f"although the device still had {format_size(available.device_free)} free. A "
+                "snapshot does not record a fraction that the program sets: look for one, and "
+                "raise it.",
             )
-        if room.capacity is not None and limit < need <= room.capacity:
+        if available.capacity is not None and limit < need <= available.capacity:
             return Verdict(
                 SETTING,
                 "A setting is the cause.",
-                f"The allocator holds itself to {held} of the {format_size(room.capacity)} "
+                f"The allocator holds itself to {allowed} of the {format_size(available.capacity)} "
                 f"available, and live data needs {needed}: raise its memory fraction or total.",
             )
-        if room.share and limit < need <= limit / room.share.default:
-            reasons = f"Live data and the request need {needed}. {about_share(room.share, limit)}"
+        if available.share and limit < need <= limit / available.share.default:
+            reasons = (
+                f"Live data and the request need {needed}. {about_share(available.share, limit)}"
+            )
             return Verdict(SETTING, "The memory fraction is the limit.", reasons)
         if taken and (need > limit or taken > self._reserved - self._live):
+            device = format_size(available.device or 0)
             return Verdict(
                 OUTSIDE,
                 "Memory was taken outside the allocator.",
-                f"The allocator could get only {held} of the {format_size(room.device or 0)}. "
+                f"The allocator could get only {allowed} of the {device}. "
                 f"{_outside(taken)} With all of it the failed request is served, but the "
                 "recording does not show what the rest of the job needs.",
             )
         return None
 
-    def _of_shortage(self, request: int, room: Room, limit: int, held: Peak) -> Verdict:
-        now, available = self._live + request, format_size(limit)
+    def _of_shortage(self, request: int, available: Available, limit: int, held: Peak) -> Verdict:
+        now, allowed = self._live + request, format_size(limit)
         if held.size > now:
             reasons = (
                 f"Live data peaks at {format_size(held.size)}, which is "
-                f"{format_size(held.size - limit)} more than the {available} available, so no "
+                f"{format_size(held.size - limit)} more than the {allowed} available, so no "
                 f"allocator or setting fits it. The first failure comes before that peak, when "
                 f"{format_size(self._live)} is live and {format_size(request)} more is asked for."
             )
         else:
             reasons = (
                 f"{format_size(self._live)} is live and {format_size(request)} more was asked "
-                f"for, which is {format_size(now - limit)} more than the {available} available."
+                f"for, which is {format_size(now - limit)} more than the {allowed} available."
             )
-            reasons += "" if room.share else " No allocator setting can help."
-        if room.share:
-            reasons += f" {about_share(room.share, limit)} Even all of that card is too little."
+            reasons += "" if available.share else " No allocator setting can help."
+        if available.share:
+            reasons += (
+                f" {about_share(available.share, limit)} Even all of that card is too little."
+            )
         return Verdict(LIVE_DATA, "Too much live data.", reasons)
 
     def _of_overhead(self, request: int, limit: int, live: Peak) -> Verdict:
@@ -158,27 +164,22 @@ class Judge:
             return Verdict(
                 STREAMS,
                 "Streams.",
-                f"The program's own data fits. With what waits on delayed frees, which another "
+                "The program's own data fits. With what waits on delayed frees, which another "
                 f"stream still uses, it peaks at {format_size(live.size)}, which is more than the "
                 f"{format_size(limit)} available. No allocator setting can help.",
             )
         if 2 * (overhead.streams + overhead.private_pools) > sum(overhead):
             return self._of_other_pools(fits)
-        if spare + overhead.never_used >= request and 2 * (
-            spare + overhead.never_used
-        ) > spare + sum(overhead):
-            unused = overhead.never_used and format_size(overhead.never_used)
-            return Verdict(
-                SETTING,
-                "The segment size is the cause.",
+        unused = spare + overhead.never_used
+        if unused >= request and 2 * unused > spare + sum(overhead):
+            reasons = (
                 f"{fits} But the allocator wants a segment of more than the {format_size(spare)} "
                 "that is left"
-                + (
-                    f", and {unused} of the segments that it holds is not yet used."
-                    if unused
-                    else "."
-                ),
             )
+            if overhead.never_used:
+                size = format_size(overhead.never_used)
+                reasons += f", and {size} of the segments that it holds is not yet used"
+            return Verdict(SETTING, "The segment size is the cause.", f"{reasons}.")
         return Verdict(
             FRAGMENTATION,
             "Fragmentation.",
@@ -221,8 +222,8 @@ class Judge:
             return Verdict(
                 PRIVATE_POOLS,
                 "Private pools.",
-                f"{opening} {format_size(overhead.private_pools)} is free, but on the other side "
-                "of a private pool, such as a CUDA graph's, which shares no memory with others.",
+                f"{opening} {format_size(overhead.private_pools)} is free, but cannot be used: "
+                "a private pool, such as a CUDA graph's, shares no memory with other pools.",
             )
         if delayed >= self._other_streams:
             reasons = (
@@ -247,9 +248,8 @@ class Judge:
             words = f"Free memory is one block of {format_size(self._free)}."
         if self._pins and self._pins[0].pinned * 10 >= self._free:
             pin = self._pins[0]
-            words += (
-                f" A block of {format_size(pin.size)} pins {format_size(pin.pinned)}: {pin.place}."
-            )
+            size, pinned = format_size(pin.size), format_size(pin.pinned)
+            words += f" A block of {size} pins {pinned}: {place_of(pin)}."
         return words
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jitalloc.answers.grouping import sums_by
 from jitalloc.answers.malloc.holdings import (
     CACHED_CHUNK,
     OWN_CHUNK,
@@ -22,8 +23,6 @@ from jitalloc.replay.run import Run, Setup
 from jitalloc.traces.origin import Stack
 from jitalloc.traces.stacks import blame
 from jitalloc.traces.trace import Stream
-
-Blocks = dict[str, np.ndarray]
 
 _TRIM = {"op": ["release"], "id": [0], "size": [0]}
 
@@ -68,39 +67,34 @@ def _survey(run: Run) -> Survey:
     return survey(run.heap, run.heap.live_rows())
 
 
-def _totals(keys: np.ndarray, values: np.ndarray, count: int) -> list[int]:
-    totals = np.zeros(count, np.int64)
-    np.add.at(totals, keys, values)
-    return totals.tolist()
-
-
 def _arenas(found: Survey, size: np.ndarray, live: np.ndarray) -> list[ArenaRow]:
     inside, count = found.arena != MAPPED, len(found.threads)
     totals = [
-        _totals(found.arena[inside], v[inside], count) for v in (size, live, size * found.top)
+        sums_by(found.arena[inside], column[inside], count).tolist()
+        for column in (size, live, size * found.top)
     ]
     rows = map(ArenaRow._make, zip(range(count), found.threads, *totals, strict=True))
     return sorted(rows, key=lambda row: -row.held)
 
 
 def _blockers(
-    blocks: Blocks, found: Survey, below: np.ndarray, stacks: tuple[Stack, ...]
+    blocks: dict[str, np.ndarray], found: Survey, below: np.ndarray, stacks: tuple[Stack, ...]
 ) -> list[Blocker]:
-    """Each free chunk is laid to the next block above it in its arena, most free memory first.
+    """Each free chunk counts against the next block above it in its arena.
 
-    The fence and the header between two heaps are passed over, since they go with the later heap.
+    The fence and the header between two heaps are skipped: they are freed with the later heap.
     """
     state = blocks["state"]
     ends_segment = np.append(blocks["segment"][1:] != blocks["segment"][:-1], True)[: len(state)]
-    is_seam = (state == "overhead") & (ends_segment | (blocks["offset"] == 0))
+    is_between_heaps = (state == "overhead") & (ends_segment | (blocks["offset"] == 0))
     order = np.argsort(found.arena, kind="stable")
-    free, stops = np.flatnonzero(below[order]), ((state != "free") & ~is_seam) | found.top
+    free, stops = np.flatnonzero(below[order]), ((state != "free") & ~is_between_heaps) | found.top
     above = np.flatnonzero(stops[order])
     rows, which = np.unique(order[above[np.searchsorted(above, free)]], return_inverse=True)
     frees, counts, sizes = Counter[str](), Counter[str](), Counter[str]()
     names = {stack: blame(stacks[stack]) for stack in np.unique(blocks["stack"][rows]).tolist()}
     columns = [blocks[name][rows].tolist() for name in ("state", "stack", "event", "size")]
-    under = _totals(which, below[order][free], len(rows))
+    under = sums_by(which, below[order][free], len(rows)).tolist()
     for kind, stack, event, size, total in zip(*columns, under, strict=True):
         own = CACHED_CHUNK if kind == "cached" else OWN_CHUNK
         source = (names[stack] or f"event {event}") if kind == "used" else own

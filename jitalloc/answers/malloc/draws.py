@@ -13,8 +13,8 @@ from jitalloc.traces.origin import Origin
 from jitalloc.traces.trace import Trace, assemble
 
 _SHARES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
-"""For each variant, the share of the requests under `_SMALL` bytes that grow by up to `_NUDGE`."""
-_SMALL, _NUDGE = 1024, 16
+"""For each variant, the share of the requests under `_SMALL` bytes that are made larger."""
+_SMALL, _MOST_ADDED = 1024, 16
 DRAWS = 1 + len(_SHARES)
 _COLUMNS = ("op", "id", "size", "stream", "call", "alignment")
 
@@ -36,7 +36,7 @@ def draws_of(trace: Trace) -> list[Trace]:
     draws = [calls]
     for seed, share in enumerate(_SHARES, 1):
         rng, size = np.random.default_rng(seed), calls.size.copy()
-        nudged = small[rng.random(len(small)) < share]
-        size[nudged] += rng.integers(1, _NUDGE, len(nudged), endpoint=True)
+        grown = small[rng.random(len(small)) < share]
+        size[grown] += rng.integers(1, _MOST_ADDED, len(grown), endpoint=True)
         draws.append(assemble(columns | {"size": size} | (ended if seed % 2 else {}), Origin()))
     return draws

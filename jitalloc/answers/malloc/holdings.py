@@ -1,21 +1,11 @@
-"""What malloc holds at one moment, as plain data, and how it prints. This needs no Numba."""
+"""What malloc holds at one moment, as plain data. This module needs no Numba."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from jitalloc.support.text import Table
-from jitalloc.units import format_size
-
 ARENAS, MOVED_THRESHOLD = "arenas", "moved threshold"
 """The causes that only malloc has."""
 
-PARTS = {
-    "live": "live data",
-    "headers": "rounding and headers",
-    "cached": "freed, but in a thread cache or a fast bin",
-    "below": "free, but under a block that is not",
-    "tops": "free, in the tops of arenas",
-}
 CACHED_CHUNK = "(freed chunks in thread caches or fast bins)"
 OWN_CHUNK = "(malloc's own records)"
 
@@ -36,7 +26,7 @@ class Blocker(NamedTuple):
     free: int
     blocks: int
     size: int
-    """Of those blocks together."""
+    """The bytes of those blocks together."""
     source: str
 
 
@@ -84,40 +74,3 @@ class Holdings:
             "blockers": [row._asdict() for row in self.blockers],
             "threshold": self.threshold and self.threshold._asdict(),
         }
-
-    def parts_table(self, moment: str) -> Table:
-        rows = [
-            (PARTS[name], format_size(size), f"{size / max(self.held, 1):.1%}")
-            for name, size in self.parts.items()
-        ]
-        rows.append(("held by malloc", format_size(self.held), ""))
-        if self.own_mappings:
-            rows.append(("mapped by the program itself", format_size(self.own_mappings), ""))
-        return Table(rows, (moment, "", ""), (1, 2))
-
-    def blockers_table(self) -> Table:
-        rows = [
-            (format_size(row.free), f"{row.blocks:,}", format_size(row.size), row.source)
-            for row in self.blockers
-        ]
-        return Table(rows, ("free just below", "blocks", "their size", "allocated at"), (0, 1, 2))
-
-    def arenas_table(self) -> Table:
-        rows = [
-            (*map(format_size, (row.held, row.live, row.top)), f"{row.threads:,}", _name(row))
-            for row in self.arenas
-        ]
-        return Table(rows if rows[1:] else [], ("held", "live", "top", "threads", ""), range(4))
-
-    def about_trim(self) -> str:
-        words = f"malloc_trim(0) here would give back {format_size(self.trim_returns)}."
-        if self.trim_drops:
-            words += (
-                f" It would also drop {format_size(self.trim_drops)} of pages inside free chunks, "
-                "which lowers resident memory by up to that much, but not the bytes held."
-            )
-        return words
-
-
-def _name(row: ArenaRow) -> str:
-    return f"arena {row.number}" if row.number else "main arena"

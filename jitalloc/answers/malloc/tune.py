@@ -38,34 +38,34 @@ def tune_malloc(
     question: Question,
     base: Policy,
     grid: list[Policy] | None,
-    held: Collection[str],
+    fixed: Collection[str],
     workers: int | None,
     objective: str,
 ) -> MallocTuning:
-    """Try `grid`, or else change one setting at a time, but for those `held`, while that helps.
+    """Try `grid`, or else change one setting at a time while that helps, but none of `fixed`.
 
     A stream is loaded first. Each policy that is tried costs a replay of each draw.
     """
     trace = question.trace.load() if isinstance(question.trace, Stream) else question.trace
-    draws, trials = draws_of(trace), _Trials(base)
+    draws, tried = draws_of(trace), _Comparison(base)
     base.compile()
     with progress("tuning", None) as advance, threads(workers) as pool:
-        untried = [base, *(neighbours(base, held) if grid is None else grid)]
-        while untried := [each for each in dict.fromkeys(untried) if each not in trials.spreads]:
+        untried = [base, *(neighbours(base, fixed) if grid is None else grid)]
+        while untried := [each for each in dict.fromkeys(untried) if each not in tried.spreads]:
             done = counted(pool.map(functools.partial(_spread, draws), untried), advance)
-            trials.spreads |= zip(untried, done, strict=True)
-            untried = list(neighbours(trials.best(), held)) if grid is None else []
-        best, cheap = trials.best(), trials.best(_CHEAP * trials.calls(base))
-        order = sorted(trials.spreads, key=lambda each: (each != best, trials.held(each)))
+            tried.spreads |= zip(untried, done, strict=True)
+            untried = list(neighbours(tried.best(), fixed)) if grid is None else []
+        best, cheap = tried.best(), tried.best(_CHEAP * tried.calls(base))
+        order = sorted(tried.spreads, key=lambda each: (each != best, tried.held(each)))
         made = pool.map(functools.partial(_candidate, trace, question.capacity), order)
         candidates = dict(zip(order, counted(made, advance), strict=True))
 
     alternatives = []
     if cheap not in (best, base):
-        why = f"For fewer system calls, use the next line. With it malloc {trials.figures(cheap)}."
+        why = f"For fewer system calls, use the next line. With it malloc {tried.figures(cheap)}."
         alternatives.append((" ".join([why, *_costs(cheap, base)]), candidates[cheap]))
     fit = _about_capacity(question.capacity, candidates[best])
-    advice = (question.assumption, trials.advice(best), fit, *_costs(best, base))
+    advice = (question.assumption, tried.advice(best), fit, *_costs(best, base))
     return MallocTuning(
         candidates=tuple(candidates.values()),
         baseline=candidates[base],
@@ -76,7 +76,7 @@ def tune_malloc(
         line=best.real_line if best != base else "",
         alternatives=tuple(alternatives),
         notes=(*question.notes(), *trace.origin.remarks(), *_notes(question, trace, base)),
-        spreads=trials.spreads,
+        spreads=tried.spreads,
     )
 
 
@@ -108,7 +108,7 @@ def _about_capacity(capacity: int | None, best: Candidate) -> str:
     return f"As recorded, it {'runs' if best.fits else 'fails'} in {format_size(capacity)}."
 
 
-class _Trials:
+class _Comparison:
     """Compares the policies that were tried with the present one, draw by draw."""
 
     def __init__(self, base: Policy) -> None:
@@ -119,9 +119,14 @@ class _Trials:
         return fmean(self.spreads[policy].peak + self.spreads[policy].end)
 
     def best(self, most_calls: float = math.inf) -> Policy:
-        """Of the winners that hold about the least, the simplest. Earlier ones win ties."""
+        """Of the policies that save enough and hold about the least, the one with fewest changes.
+
+        Then fewer system calls decide, and then the order in which they were tried.
+        """
         near = [
-            each for each in self.spreads if self._wins(each) and self.calls(each) <= most_calls
+            each
+            for each in self.spreads
+            if self._saves_enough(each) and self.calls(each) <= most_calls
         ]
         for figure in (self.held, lambda each: len(changes(each, self._base)), self.calls):
             least = min(map(figure, near), default=0)
@@ -146,7 +151,7 @@ class _Trials:
             f"{count_span(calls)} system calls"
         )
 
-    def _wins(self, policy: Policy) -> bool:
+    def _saves_enough(self, policy: Policy) -> bool:
         """Whether every draw saves at the peak or at the end, and loses at neither."""
         ours, present = self.spreads[policy], self.spreads[self._base]
         saved = np.subtract((present.peak, present.end), (ours.peak, ours.end))

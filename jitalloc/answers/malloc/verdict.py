@@ -46,8 +46,8 @@ def verdict_on(holdings: Holdings) -> Verdict:
     if savings.get(cause, 0) < _EXPLAINS * free:
         cause = FRAGMENTATION if 2 * parts["below"] >= free else IDLE
     sizes = savings | {FRAGMENTATION: parts["below"]}
-    told = [each for each in sizes if each == cause or sizes[each] > _NEGLIGIBLE * held]
-    reasons = [_REASONS[each](holdings) for each in sorted(told, key=cause.__ne__)]
+    notable = [each for each in sizes if each == cause or sizes[each] > _NEGLIGIBLE * held]
+    reasons = [_REASONS[each](holdings) for each in sorted(notable, key=cause.__ne__)]
     return Verdict(cause, _HEADLINES[cause], " ".join([facts, *reasons]))
 
 

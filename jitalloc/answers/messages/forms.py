@@ -127,7 +127,7 @@ def _paddle(text: str, before: str) -> dict[str, Any]:
 
 
 def _bfc(text: str, before: str) -> dict[str, Any]:
-    """The statistics stand before the last line of a failure, and after its first."""
+    """A failure logs several lines, so its statistics may be before or after the one found."""
     figures = _sizes(text, request="allocate (?:request for )?{}")
     tensor = re.search(r"shape ?\[([\d, ]{0,200})\] and type (\w+)", text)
     if "request" not in figures and tensor and tensor[2] in _ITEM_BYTES:
@@ -169,11 +169,11 @@ FORMS: dict[str, tuple[str, Callable[[str, str], dict[str, Any]]]] = {
     "bfc-warning": (rf"ran out of memory trying to allocate(?={_HARMLESS})", _request_only),
     "flushes": (r"pytorch allocator cache flushes since last step", _request_only),
 }
-"""Each form's first words and its reader, the most telling form first."""
+"""Each form's first words and its reader, the form with the most useful figures first."""
 
 
 def find_message(text: str) -> Message | None:
-    """The first message of the most telling form in a text, if it has any."""
+    """The first message of the first of `FORMS` that a text has; None if it has none."""
     for form, (opening, read) in FORMS.items():
         if starts := [match.start() for match in re.finditer(opening, text)]:
             at = starts[0]

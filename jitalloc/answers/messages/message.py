@@ -31,7 +31,8 @@ _TRACE_SIGNS = re.compile(
     r"|(?:buddy_allocator|best_fit_allocator|stats)\.(?:cc|h):\d+\]"
 )
 """What shows that a small file may be a trace, although it has an error's words."""
-_CONTEXT_BYTES = 1 << 20
+_CONTEXT_BYTES, _MOST_KEPT = 1 << 20, 1 << 24
+"""How much of a long log is kept before each message, and in all."""
 _ONE_MOMENT = (
     "The text shows one moment. It cannot tell which lines hold the memory, or what the rest of "
     "the job needs."
@@ -79,7 +80,7 @@ def any_message(source: Source, rows: Rows) -> MessageExplanation | None:
     kept, previous, follows = bytearray(), b"", False
     for block in source.blocks():
         has_one = _OPENINGS.search(block) is not None
-        if (has_one or follows) and len(kept) < 16 * _CONTEXT_BYTES:
+        if (has_one or follows) and len(kept) < _MOST_KEPT:
             kept += (b"" if follows else previous[-_CONTEXT_BYTES:]) + block
         previous, follows = block, has_one
     return _explained(find_message(kept.decode(errors="replace")), source, rows)
@@ -93,8 +94,9 @@ def _explained(message: Message | None, source: Source, rows: Rows) -> MessageEx
     if message.count > 1 and message.form != "summary":
         notes.append(f"The text has {message.count:,} such messages. This is the first.")
     held = figures.get("allocated", 0) + figures["cached"] if "cached" in figures else 0
+    verdict = VERDICTS[message.form](message)
     return MessageExplanation(
-        **VERDICTS[message.form](message)._asdict(),
+        cause=verdict.cause,
         source=source.name,
         device=message.device,
         failed=failed,
@@ -105,5 +107,6 @@ def _explained(message: Message | None, source: Source, rows: Rows) -> MessageEx
         notes=tuple(notes),
         figures=figures,
         recipe=_RECORDING.get(message.form, _SNAPSHOT),
+        _verdict=verdict,
         _printed_rows=row_limits(rows)[1],
     )

@@ -21,7 +21,8 @@ _CONTEXT = GiB
 _DRIVER_SLACK = 64 * MiB
 """A driver refuses a request that would leave less than about this."""
 _MUCH = 0.1
-"""A share of the device that is worth looking for."""
+"""Less than this share of the device, or of the reserved bytes, is not named as a cause."""
+_TOO_FEW = "The message has too few numbers to tell why."
 _TRY_EXPANDABLE = (
     "Expandable segments are the thing to try, though only a recording can show that they help: "
     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (ignored on Windows and ROCm before 7)."
@@ -34,7 +35,7 @@ def _pytorch(message: Message) -> Verdict:
     figures = message.figures
     request, total, free = figures["request"], figures["total"], figures["free"]
     live, cached, limit = figures["allocated"], figures["cached"], figures.get("limit")
-    both = f"{size(live)} is allocated and {size(request)} more was asked for"
+    both = _allocated_and_asked(live, request)
     if request > total:
         reasons = f"One request of {size(request)} is more than the whole device of {size(total)}."
         return Verdict(LIVE_DATA, "Too much live data.", reasons)
@@ -56,7 +57,9 @@ def _pytorch(message: Message) -> Verdict:
         )
     outside = max(total - free - live - cached, 0)
     if outside > max(_MUCH * total, _CONTEXT, cached) and live + request + _CONTEXT <= total:
-        reasons = f"{_holders(message, outside)} {both}, which alone would fit in {size(total)}."
+        reasons = (
+            f"{_about_outside(message, outside)} {both}, which alone would fit in {size(total)}."
+        )
         return Verdict(OUTSIDE, "Memory was taken outside the allocator.", reasons)
     if request > free + cached or not cached:
         return Verdict(
@@ -80,11 +83,15 @@ def _pytorch(message: Message) -> Verdict:
     return Verdict(FRAGMENTATION, "Fragmentation.", f"{numbers} {fits} {_TRY_EXPANDABLE}")
 
 
-def _holders(message: Message, outside: int) -> str:
-    """Who has the memory that the allocator does not."""
+def _allocated_and_asked(live: int, request: int) -> str:
+    return f"{size(live)} is allocated and {size(request)} more was asked for"
+
+
+def _about_outside(message: Message, outside: int) -> str:
+    """Says which process holds the memory that is outside the allocator."""
     figures = message.figures
     reserved = figures["allocated"] + figures["cached"]
-    # In a container PyTorch does not know its own number, and lists itself as another process.
+    # In a container PyTorch does not know its process id, and lists itself as another process.
     own = figures.get("process") or min((n for n in message.processes if n >= reserved), default=0)
     others = figures["total"] - figures["free"] - own
     if own and 2 * others > outside:
@@ -97,10 +104,10 @@ def _holders(message: Message, outside: int) -> str:
 def _malloc_async(message: Message) -> Verdict:
     backend = "The backend is cudaMallocAsync, whose pool jitalloc does not model."
     if not {"request", "total", "free", "allocated"} <= message.figures.keys():
-        return Verdict(UNKNOWN_CAUSE, "The message has too few numbers to tell why.", backend)
+        return Verdict(UNKNOWN_CAUSE, _TOO_FEW, backend)
     figures = message.figures
     live, request, total = figures["allocated"], figures["request"], figures["total"]
-    both = f"{size(live)} is allocated and {size(request)} more was asked for"
+    both = _allocated_and_asked(live, request)
     if live + request > total:
         reasons = f"{both}, which is more than the device's {size(total)}. {backend}"
         return Verdict(LIVE_DATA, "Too much live data.", reasons)
@@ -176,7 +183,7 @@ def _too_few(message: Message) -> Verdict:
     request = message.figures.get("request")
     asked = f"{size(request)} was asked for, and the" if request else "The"
     reasons = f"{asked} text does not say what held the memory."
-    return Verdict(UNKNOWN_CAUSE, "The message has too few numbers to tell why.", reasons)
+    return Verdict(UNKNOWN_CAUSE, _TOO_FEW, reasons)
 
 
 def _fixed(cause: str, headline: str, reasons: str) -> Callable[[Message], Verdict]:

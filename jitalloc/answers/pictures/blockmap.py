@@ -45,10 +45,6 @@ class BlockMap:
     segments: int
 
     @property
-    def blocks(self) -> int:
-        return int(self.cells["blocks"].sum())
-
-    @property
     def rows(self) -> int:
         """Into about how many rows to wrap it."""
         return min(max(math.isqrt(len(self.parts)) - 1, 1), _MOST_ROWS)
@@ -80,7 +76,11 @@ def block_map(account: Account, most: int, apart: Sequence[int] = ()) -> BlockMa
 
 
 def _first_of_runs(size: np.ndarray, edge: np.ndarray, alone: np.ndarray, most: int) -> np.ndarray:
-    """Blocks that start within one grain merge. Larger blocks and segments keep their bounds."""
+    """The first block of each cell.
+
+    Blocks merge if they start in the same `grain` bytes of the line. Blocks and segments of that
+    size or more are not merged with their neighbours. `grain` grows until the cells are few enough.
+    """
     if len(size) <= most:
         return np.arange(len(size))
     start, edges = np.cumsum(size) - size, np.flatnonzero(edge)

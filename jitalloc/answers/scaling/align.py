@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.answers.scaling.diff import counterparts
 from jitalloc.answers.scaling.laws import CUBIC
+from jitalloc.answers.scaling.subsequence import counterparts
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_NAMES
 from jitalloc.errors import TraceError
 from jitalloc.support.arguments import MAX_COUNT
@@ -17,7 +17,7 @@ _LEAST_ALIGNED = 0.95
 _MOST_MISMATCHED = 0.02
 _SLACK = 2
 """By how many allocations the frees of a pair of blocks may differ."""
-_MIXER = 0x2545F4914F6CDD1D
+_HASH_FACTOR = 0x2545F4914F6CDD1D
 _OLD = 0
 """The caller of a block that is older than its recording."""
 
@@ -67,7 +67,7 @@ class _Calls:
     def sized_tokens(self, factors: np.ndarray) -> np.ndarray:
         """A row for each event: a hash of its token and its block's size times each factor."""
         sizes = np.minimum(np.rint(self.trace.size[self.block, None] * factors), MAX_COUNT)
-        return self.token[:, None] * _MIXER + sizes.astype(np.int64)
+        return self.token[:, None] * _HASH_FACTOR + sizes.astype(np.int64)
 
     def deaths(self, made: np.ndarray) -> np.ndarray:
         """For each of these allocations, how many of them come before its free."""
@@ -116,8 +116,9 @@ def align(template: Trace, other: Trace, sizes: tuple[int, int]) -> Alignment:
 def _same_calls(ours: _Calls, theirs: _Calls, ratio: float) -> np.ndarray | None:
     """Each event's counterpart, by kind and caller.
 
-    Where a run of equal calls lacks one, as in a loop or with no stacks, that leaves open which.
-    So also try pairing only blocks whose sizes follow a power, and keep what has more such pairs.
+    If one recording lacks one of several equal calls, as in a loop or with no stacks, the calls do
+    not show which. So a second alignment pairs only blocks whose sizes follow a power of the job's
+    size, and the alignment with more such pairs is kept.
     """
     most_edits = int(len(ours) + len(theirs) - 2 * _LEAST_ALIGNED * max(len(ours), len(theirs)))
     found = counterparts(ours.token, theirs.token[:, None], most_edits)
@@ -125,15 +126,18 @@ def _same_calls(ours: _Calls, theirs: _Calls, ratio: float) -> np.ndarray | None
         return found
     actual = ours.sized_tokens(np.ones(1))
     possible = theirs.sized_tokens(ratio ** np.arange(CUBIC + 1))
-    lawful = np.count_nonzero((actual == possible[found]).any(axis=1) & (found != UNKNOWN))
-    fewer_edits = len(ours) + len(theirs) - 2 * int(lawful) - 1
+    by_power = np.count_nonzero((actual == possible[found]).any(axis=1) & (found != UNKNOWN))
+    fewer_edits = len(ours) + len(theirs) - 2 * int(by_power) - 1
     better = counterparts(actual.ravel(), possible, min(most_edits, fewer_edits))
     return found if better is None else better
 
 
 def _pair_lasting(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Starting blocks are in address order, which differs between runs, and these are never freed.
-    So pair equal sizes, and then the remaining groups of equal count in order of size."""
+    """Pair the old blocks that are never freed, given their sizes.
+
+    They are in address order, which differs between runs. So equal sizes are paired first. The
+    rest are grouped by size, and groups of equal count are paired from the smallest size up.
+    """
     same_ours, same_theirs = pair_equals(ours, theirs)
     rests, counts = [], []
     for sizes, paired in ((ours, same_ours), (theirs, same_theirs)):

@@ -126,7 +126,10 @@ class _Called(ScaledJob):
         return found
 
     def _largest_predicted(self, limits: Limits) -> Largest:
-        """It holds if the function gives the predicted events at the answer and the next size."""
+        """Search a prediction, and check it against the function at the answer and the next size.
+
+        Raises `_Mispredicted` if there is no prediction, or if it fails that check.
+        """
         sizes = [multiple * limits.step for multiple in _PROBES]
         if sizes[-1] > limits.most:
             raise _Mispredicted
@@ -155,7 +158,7 @@ class _Called(ScaledJob):
 
 
 class _Mispredicted(Exception):
-    """A function's traces follow no law that could stand in for it."""
+    """A function's traces cannot be predicted from its first few."""
 
 
 def _same(trace: Trace, other: Trace) -> bool:

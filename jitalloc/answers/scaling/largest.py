@@ -46,7 +46,7 @@ class Limits(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """What each of the two scans may replay. Past either limit it stops trying every size."""
+    """What the search may replay above its answer, and again below. Past that, it skips sizes."""
 
     events: int
     runs: int

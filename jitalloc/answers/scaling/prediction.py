@@ -19,10 +19,10 @@ from jitalloc.units import MAX_SIZE, format_size
 
 _WELL_ALIGNED = 0.98
 _MOST_GUESSED = 0.08
-"""A profile's rounded sizes put 3 to 4% of its blocks off the law. Bad sets have 16% or more."""
+"""Rounding makes 3 to 4% of a profile's blocks follow no law; shapes that vary, 16% or more."""
 _MOST_SHRINKING = 0.05
 _MOST_ERROR = 0.01
-"""Of the peak of live data: what unpaired blocks may hold, and guesses or the check may miss by."""
+"""Unpaired blocks or an error above this share of the peak of live data get a warning."""
 _FURTHEST = 8
 """Predictions have been checked up to this many times the largest recorded size."""
 
@@ -32,7 +32,7 @@ class TooLarge(ArgumentError):
 
 
 class Prediction:
-    """The largest recording is the template: it gives the events, and all give their sizes.
+    """The largest recording, the template, gives the events. All recordings give the sizes.
 
     Raises `TraceError` if the recordings differ in more than size.
     """
@@ -62,7 +62,7 @@ class Prediction:
         )
         self._origin, self._peak = template.origin, live_peak(template).size
         self.notes: list[str] = []
-        self.warnings = list(self._doubts())
+        self.warnings = list(self._warnings())
         """Each reason to distrust the prediction."""
         self._report_unpaired()
         if len(sizes) > 2:
@@ -79,14 +79,14 @@ class Prediction:
         if not self.laws.terms[:, CONSTANT + 1 :].any():
             raise TraceError(f"{names} do not differ in size: no block grows from one to the next")
 
-    def _doubts(self) -> Iterator[str]:
+    def _warnings(self) -> Iterator[str]:
         kind = self.laws.kind
         guessed = float((kind == GUESSED).mean())
-        if guessed > _MOST_GUESSED or self._off_every_power() > _MOST_ERROR * self._peak:
-            cure = " A third recording would check that." if len(self.sizes) == 2 else ""
+        if guessed > _MOST_GUESSED or self._error_of_guesses() > _MOST_ERROR * self._peak:
+            advice = " A third recording would check that." if len(self.sizes) == 2 else ""
             yield (
                 f"{guessed:.1%} of the blocks follow no power of the size, as when shapes depend "
-                f"on the data. Each is guessed by a straight line.{cure}"
+                f"on the data. Each is guessed by a straight line.{advice}"
             )
         if cubes := int((kind == CUBIC).sum()):
             yield (
@@ -101,7 +101,7 @@ class Prediction:
             if len(failed_events(trace.origin)):
                 yield f"The recording at size {size} ran out of memory, so it may be incomplete."
 
-    def _off_every_power(self) -> int:
+    def _error_of_guesses(self) -> int:
         """The most bytes at once by which guesses miss the nearest power, at twice the size."""
         guessed, missed = self.laws.kind == GUESSED, np.zeros(len(self._made))
         powers = self._events.size[self._made[guessed], None] * 2.0 ** np.arange(CUBIC + 1)
@@ -166,5 +166,5 @@ def _share_laws(laws: Laws, callers: np.ndarray, sizes: np.ndarray) -> None:
         return
     group = callers * len(sizes) + np.unique(sizes, return_inverse=True)[1]
     order = np.lexsort((unpaired, group))
-    donor = order[np.searchsorted(group[order], group[unpaired])]
-    laws.kind[unpaired], laws.terms[unpaired] = laws.kind[donor], laws.terms[donor]
+    paired = order[np.searchsorted(group[order], group[unpaired])]
+    laws.kind[unpaired], laws.terms[unpaired] = laws.kind[paired], laws.terms[paired]

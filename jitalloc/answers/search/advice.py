@@ -60,9 +60,9 @@ def lost_failure(question: Question) -> str:
     words = f"The present settings failed in {format_size(evidence.capacity or 0)}."
     if evidence.old_blocks:
         return (
-            f"{words} The damage was done before the recording began: with its blocks placed "
-            "afresh they run, so no replay can show which setting prevents it. Record from the "
-            "start of the job, with more entries."
+            f"{words} The cause is where blocks were placed before the recording began. From a "
+            "fresh start the same settings run, so no replay can show which setting helps. Record "
+            "from the start of the job, with more entries."
         )
     return f"{words} A replay from a fresh start does not, so it cannot show which setting helps."
 
@@ -100,7 +100,7 @@ def _of_one_state(found: Findings) -> str:
             f"{opening} Placed afresh, its blocks and the failed request do not fit in {size} with "
             "the present settings, and do with these. The rest of the job is not known."
         )
-    return f"{opening} With no setting tried do its blocks and the failed request fit in {size}."
+    return f"{opening} No setting tried fits its blocks and the failed request in {size}."
 
 
 def _no_change(found: Findings) -> str:

@@ -1,15 +1,24 @@
-"""What limits the trust that a search over a recording deserves."""
+"""Notes on what a search over a recording cannot show."""
 
 from collections.abc import Iterator
 
 from jitalloc.replay.evidence import NO_HISTORY, Evidence
+from jitalloc.replay.question import Question
 from jitalloc.replay.reproduction import is_exact
 from jitalloc.units import format_size
+
+ENDS_AT_FAILURE = "The recording ends at the failure, so the rest of the job may need more."
+
+
+def about_trace(question: Question) -> list[str]:
+    """What the file lacks, what its reader repaired, and whether it reproduces."""
+    remarks = question.trace.origin.remarks()
+    return [*question.notes(), *remarks, *_about_reproduction(question.evidence)]
 
 
 def about_failures(evidence: Evidence) -> Iterator[str]:
     if evidence.failures:
-        yield "The recording ends at the failure, so the rest of the job may need more."
+        yield ENDS_AT_FAILURE
     if evidence.survived:
         yield f"Earlier failures that the program survived are left out: {len(evidence.survived)}."
 
@@ -23,7 +32,7 @@ def about_final_state(evidence: Evidence, placed: int) -> str:
     return words
 
 
-def about_reproduction(evidence: Evidence) -> Iterator[str]:
+def _about_reproduction(evidence: Evidence) -> Iterator[str]:
     """A warning, unless the model follows the recording exactly."""
     recording, outcome = evidence.recording, evidence.reproduction
     if recording is None or (outcome and is_exact(outcome)):

@@ -1,11 +1,13 @@
-"""Which of the settings that were tried to recommend."""
+"""Which settings to try, and which of those tried to recommend."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from jitalloc.errors import ArgumentError
 from jitalloc.policies.policy import Policy
+from jitalloc.support.arguments import listed
 
 OBJECTIVES: dict[str, Callable[["Candidate"], int]] = {
     "capacity": attrgetter("capacity"),
@@ -27,11 +29,11 @@ class Candidate(NamedTuple):
     peak_reserved: int
     """What it reserves when it has room to spare."""
     system_calls: int
-    """Of its run in the device's capacity if it fits there, or else in its own `capacity`."""
+    """Those of its run in the device's capacity if it fits there, or else in its own `capacity`."""
     retries: int
-    """Of the same run."""
+    """Those of the same run."""
     fits: bool | None
-    """Whether it ran in the device's capacity, if a replay can show. Needing less is no proof."""
+    """Whether it ran in the device's very capacity; None if no replay can show that."""
 
     @property
     def line(self) -> str:
@@ -47,10 +49,10 @@ def changes(policy: Policy, base: Policy) -> list[str]:
     return [name for name, value in base.settings.items() if policy.settings[name] != value]
 
 
-def neighbours(policy: Policy, held: Collection[str]) -> Iterator[Policy]:
-    """The policies that differ in one setting, which is not among those `held`."""
+def neighbours(policy: Policy, fixed: Collection[str]) -> Iterator[Policy]:
+    """The policies that differ in one setting, which is not among the `fixed`."""
     for name, values in policy.model.candidates().items():
-        for value in () if name in held else values:
+        for value in () if name in fixed else values:
             try:
                 yield policy.replace(**{name: value})
             except ArgumentError:  # it does not go with the other settings, or with the version
@@ -64,9 +66,9 @@ def choose(candidates: Sequence[Candidate], base: Policy, objective: str) -> Can
     present = next((each for each in running if each.policy == base), None)
     if present:
         better = [each for each in running if measure(each) < measure(present) * (1 - WORTHWHILE)]
-        calm = [each for each in running if each.fits and not each.retries]
         if not better and objective == "capacity" and present.fits and present.retries:
-            better = calm  # the device is so full that the present settings must retry
+            # The device is so full that the present settings retry, so ending that is a gain.
+            better = [each for each in running if each.fits and not each.retries]
         if not better:
             return present
         running = better
@@ -99,3 +101,14 @@ def ranked(
             len(changes(each.policy, base)),
         ),
     )
+
+
+def combinations(settings: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    """Every choice of one value for each setting. A lone value counts as a list of one."""
+    if not isinstance(settings, Mapping):
+        raise ArgumentError(f"settings must be a dict of the values to try, not {settings!r}")
+    lists = [listed(values) for values in settings.values()]
+    for name, values in zip(settings, lists, strict=True):
+        if not values:
+            raise ArgumentError(f"there are no values to try for {name}")
+    return [dict(zip(settings, values, strict=True)) for values in itertools.product(*lists)]

@@ -11,9 +11,9 @@ from jitalloc.traces.trace import Events
 _RUN_OVERHEAD = 30_000
 """Setting a run up takes about as long as replaying this many events."""
 _MOST_EVENTS = 10_000_000
-"""A batch takes less than a second or so, which is all that an interrupt can lose of it."""
+"""The most events in a batch. They take about a second, which an interrupt may lose."""
 _BATCHES_A_WORKER = 4
-"""So that no worker waits long for the others at the end."""
+"""With this many batches each, no worker waits long for the others at the end."""
 
 
 class Batch(NamedTuple):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jitalloc.answers.search.tune import combinations
+from jitalloc.answers.search.choice import combinations
 from jitalloc.answers.sweep.columns import setting_column
 from jitalloc.answers.sweep.jobs import Job
 from jitalloc.errors import ArgumentError, unknown_name

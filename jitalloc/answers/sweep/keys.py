@@ -36,7 +36,7 @@ def _digest(trace: Events) -> str:
 
 
 def run_key(trace: str, job: Job) -> str:
-    """`trace` tells the job's trace from all others."""
+    """`trace` identifies the job's trace: a digest, or its number if there is no output file."""
     rules = _rules(job.policy, job.capacity)
     facts = trace, job.capacity, rules, job.measures.digest, _figures_code()
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:_KEY_LENGTH]

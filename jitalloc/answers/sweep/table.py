@@ -14,7 +14,7 @@ from jitalloc.errors import ArgumentError
 from jitalloc.files.output import path_of
 
 _SAVE_SHARE = 0.05
-"""The file is rewritten whole, but no more often than takes this share of the time."""
+"""Each save rewrites the whole file. Saves are spaced to take at most this share of the time."""
 
 RowId = tuple[str, str, int | None]
 """A row's `run`, `trace` and `seed`. Two traces with the same events share a run, but not a row."""

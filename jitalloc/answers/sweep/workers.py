@@ -58,9 +58,8 @@ def outcomes(traces: list[Events], jobs: list[Job], executor: Any, workers: int 
     work = _Work([SharedTrace(trace, runs[number]) for number, trace in enumerate(traces)], jobs)
     if executor is None:
         with threads(workers) as pool:
-            compile_side_by_side(
-                (job.policy for job in jobs), min(int(workers or cores()), cores())
-            )
+            processes = min(int(workers or cores()), cores())
+            compile_side_by_side((job.policy for job in jobs), processes)
             yield from _on_threads(pool, work)
     elif isinstance(executor, futures.ThreadPoolExecutor):
         yield from _on_threads(executor, work)
@@ -102,7 +101,7 @@ def _final(results: Results) -> Outcomes:
 
 
 def _with_retries(work: _Work, first: Results, again: Callable[[Batch], Results]) -> Outcomes:
-    """A lost worker takes innocent jobs with it, so each of those is run again by itself."""
+    """One job can kill a worker that holds others, so each lost job is run again by itself."""
     lost: list[int] = []
     for batch, result in first:
         if isinstance(result, BaseException):
@@ -127,7 +126,7 @@ def _load(path: Path) -> dict[int, SharedTrace]:
     return pickle.loads(path.read_bytes())
 
 
-def _run_spooled(path: Path, jobs: bytes) -> list[Figures]:
+def _run_from_file(path: Path, jobs: bytes) -> list[Figures]:
     return _run_batch(_load(path), pickle.loads(jobs))
 
 
@@ -141,7 +140,7 @@ def _on_processes(executor: Any, work: _Work) -> Outcomes:
             path = folder / f"{batch.traces[0]}-{batch.traces[-1]}"
             if not path.exists():
                 path.write_bytes(cloudpickle.dumps(work.traces_of(batch)))
-            return pool.submit(_run_spooled, path, cloudpickle.dumps(work.jobs_of(batch)))
+            return pool.submit(_run_from_file, path, cloudpickle.dumps(work.jobs_of(batch)))
 
         def run(pool: Any, given: Iterable[Batch]) -> Results:
             return _gather(functools.partial(submit, pool), given, futures.as_completed)
@@ -158,7 +157,7 @@ def _on_processes(executor: Any, work: _Work) -> Outcomes:
         yield from _with_retries(work, run(executor, work.batches(cores())), again)
 
 
-class _Parcel:
+class _Opaque:
     """Keeps Dask from looking inside traces or jobs, which it would take for collections."""
 
     def __init__(self, content: Any) -> None:
@@ -168,11 +167,11 @@ class _Parcel:
         return _unpack, (cloudpickle.dumps(self.content),)
 
 
-def _unpack(data: bytes) -> _Parcel:
-    return _Parcel(pickle.loads(data))
+def _unpack(data: bytes) -> _Opaque:
+    return _Opaque(pickle.loads(data))
 
 
-def _run_parcels(traces: _Parcel, jobs: _Parcel) -> list[Figures]:
+def _run_opaque(traces: _Opaque, jobs: _Opaque) -> list[Figures]:
     return _run_batch(traces.content, jobs.content)
 
 
@@ -183,10 +182,10 @@ def _on_dask(client: Any, work: _Work) -> Outcomes:
     def submit(batch: Batch) -> Any:
         if batch.traces not in sent or sent[batch.traces].status != "finished":
             sent.clear()  # the cluster keeps earlier traces only until their batches have run
-            parcel = _Parcel(work.traces_of(batch))
-            sent[batch.traces] = client.scatter(parcel, hash=False, timeout=_WORKER_WAIT)
-        jobs = _Parcel(work.jobs_of(batch))
-        return client.submit(_run_parcels, sent[batch.traces], jobs, pure=False)
+            traces = _Opaque(work.traces_of(batch))
+            sent[batch.traces] = client.scatter(traces, hash=False, timeout=_WORKER_WAIT)
+        jobs = _Opaque(work.jobs_of(batch))
+        return client.submit(_run_opaque, sent[batch.traces], jobs, pure=False)
 
     def run(given: Iterable[Batch]) -> Results:
         return _gather(submit, given, lambda f: distributed.as_completed(f, loop=client.loop))

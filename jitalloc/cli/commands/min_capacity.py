@@ -15,15 +15,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Answer:
     from jitalloc.answers.search.capacity import least_capacity
-    from jitalloc.answers.search.caveats import about_reproduction
+    from jitalloc.answers.search.caveats import about_trace
     from jitalloc.replay.question import ask
 
     question = ask(*inputs.trace_and_policy(arguments))
     found = least_capacity(question)
-    remarks = [*question.notes(), *question.trace.origin.remarks()]
-    notes = [
-        n for n in (*remarks, *about_reproduction(question.evidence)) if n not in found.guarantee
-    ]
+    notes = [note for note in about_trace(question) if note not in found.guarantee]
     policy = question.what_if(resized=True)
     data = {"policy": str(policy), "min_capacity": int(found), "notes": notes}
     return Reply(data | vars(found), f"{policy}: {found.guarantee}", *notes)

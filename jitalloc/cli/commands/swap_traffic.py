@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    from jitalloc.answers.traffic import measure
+    from jitalloc.answers.traffic import traffic_of
     from jitalloc.files.output import Kind, refuse_other_kind, replacing
     from jitalloc.swap.accesses import EVICTIONS
 
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> Answer:
         refuse_other_kind(path, picture, arguments.force)
     evictions = [arguments.eviction] if arguments.eviction else EVICTIONS
     trace = inputs.read(arguments, arguments.file)
-    traffic = measure(trace, arguments.budget, evictions, arguments.bandwidth)
+    traffic = traffic_of(trace, arguments.budget, evictions, arguments.bandwidth)
     if not path:
         return traffic
     figure = traffic.figure()

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitalloc as ja
+from jitalloc.answers.contents.blocks import Blocks
 from jitalloc.answers.contents.repetition import longest_repetition
 from jitalloc.answers.contents.steps import find_steps
 from jitalloc.traces.trace import assemble
@@ -12,13 +13,17 @@ from tests.traces.pytorch import import_torch
 from tests.traces.training import STACKS, Job, loss_of, small_model
 
 
+def steps_of(trace):
+    return find_steps(Blocks(trace))
+
+
 def with_step(trace, step):
     return assemble({name: trace[name] for name in trace.columns} | {"step": step}, trace.origin)
 
 
 def test_annotations_give_the_steps_and_frees_after_the_last_are_none():
     trace = with_step(trace_of("old=1 a=1 b=2 -a c=3 -b -c"), [-1, 0, 0, 1, 1, 2, -1])
-    assert find_steps(trace).tolist() == [1, 3]
+    assert steps_of(trace).tolist() == [1, 3]
 
 
 @pytest.mark.parametrize("stacks", [True, False])
@@ -34,7 +39,7 @@ def test_without_annotations_a_step_ends_with_the_update_and_not_with_each_batch
             optimizer.step()
     trace = recorder.trace
     tokens = np.flatnonzero(trace.size == 11 * 8)[::2]
-    assert find_steps(with_step(trace, None)).tolist() == tokens[::3].tolist()
+    assert steps_of(with_step(trace, None)).tolist() == tokens[::3].tolist()
 
 
 def forward(job, size=100, stacks=True, layers=12):
@@ -61,7 +66,7 @@ def test_steps_of_any_batch_length_are_found_and_not_the_layers_inside(stacks):
     for size in (64, 160, 96, 20, 77):
         starts.append(len(job.rows))
         job.free(*forward(job, size, stacks))
-    assert find_steps(job.trace()).tolist() == starts
+    assert steps_of(job.trace()).tolist() == starts
 
 
 @pytest.mark.parametrize("stacks", [True, False])
@@ -69,32 +74,32 @@ def test_steps_of_any_batch_length_are_found_and_not_the_layers_inside(stacks):
 def test_the_layers_of_one_forward_pass_are_no_steps(stacks, dropped):
     job = Job()
     job.free(*forward(job, stacks=stacks)[: None if dropped else 0])
-    assert find_steps(job.trace()) is None
+    assert steps_of(job.trace()) is None
 
 
-def test_nor_are_they_if_the_pass_is_cut_short():
+def test_the_layers_of_a_forward_pass_that_is_cut_short_are_no_steps():
     job = Job()
     forward(job)
     del job.rows[50:]
-    assert find_steps(job.trace()) is None
+    assert steps_of(job.trace()) is None
 
 
 @pytest.mark.parametrize(
     "stacks", [("backward", "backward"), ("backward", "main"), ("update",) * 2]
 )
-def test_nor_are_those_of_a_backward_pass_or_an_update_that_is_cut_short(stacks):
+def test_the_layers_of_an_unfinished_backward_pass_or_update_are_no_steps(stacks):
     job = Job()
     if "backward" in stacks:
         job.alloc(4, "seed")
     for _ in range(12):
         job.alloc(100, stacks[0])
         job.free(job.alloc(50, [("", 0, "aten::mul"), *STACKS[stacks[1]]]))
-    assert find_steps(job.trace()) is None
+    assert steps_of(job.trace()) is None
 
 
 @pytest.mark.parametrize("script", ["release", "a=1", "a=1 -a a=1 -a", "a=1 b=1 c=1 d=1 e=1 f=1"])
 def test_a_few_events_or_a_model_being_built_have_no_steps(script):
-    assert find_steps(trace_of(script)) is None
+    assert steps_of(trace_of(script)) is None
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=12), st.integers(2, 5), st.integers(0, 4))

@@ -4,7 +4,7 @@ import pytest
 
 import jitalloc as ja
 from jitalloc.answers.malloc.draws import draws_of
-from jitalloc.answers.malloc.tune import _Trials
+from jitalloc.answers.malloc.tune import _Comparison
 from jitalloc.answers.malloc.tuning import Spread
 from jitalloc.units import MiB
 from tests.answers.malloc.programs import MOVED, PINNED, SHORT_THREADS, THREADS
@@ -55,9 +55,9 @@ def test_a_change_must_save_enough_in_every_draw_and_lose_in_none(peak, end, win
         return Spread(*([size * MiB for size in sizes] for sizes in (peak, end)), (1, 1))
 
     base, other = ja.policy("glibc"), ja.policy("glibc", arena_max=1)
-    trials = _Trials(base)
-    trials.spreads = {base: spread((100, 100), (50, 50)), other: spread(peak, end)}
-    assert trials.best() == (other if wins else base)
+    tried = _Comparison(base)
+    tried.spreads = {base: spread((100, 100), (50, 50)), other: spread(peak, end)}
+    assert tried.best() == (other if wins else base)
 
 
 def test_draws_differ_only_in_small_sizes_and_in_which_threads_end():

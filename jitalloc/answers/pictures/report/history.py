@@ -14,14 +14,13 @@ from jitalloc.replay.altered import Cut
 from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.run import Run, Setup
 
-MOST_FOLLOWED = 400_000
-"""In events."""
+_MOST_EVENTS = 400_000
 _MOST_CHANGES = 10_000
-"""The replay is stopped at each event that changes the segments, and Python looks at the heap."""
+"""The most events that change the segments. At each, the replay stops and the heap is read."""
 _MOST_WORK, _SEGMENT_WORK = 500_000_000, 100
-"""What all those looks may cost and what a segment costs in one, where a block costs 1."""
+"""The limit on the cost of all that reading, and a segment's cost. A block costs 1."""
 _SPOT_CHECKS = 100
-"""It also looks this often in between, to notice blocks that are neither live nor free."""
+"""The heap is also read at this many other events, to find blocks neither live nor free."""
 
 _STRETCH = ("segment", "offset", "size", "beyond", "pool", "lane", "releasable", "page")
 """A segment, or one mapped part of an expandable one. `page` is 0 unless it is expandable."""
@@ -45,7 +44,7 @@ class History:
 
 def follow(outcome: Outcome, blocks: Blocks) -> History | None:
     """None past the limits here, or if the record does not show where all blocks lie."""
-    if outcome.events > MOST_FOLLOWED or outcome.failure_count > len(outcome.failures):
+    if outcome.events > _MOST_EVENTS or outcome.failure_count > len(outcome.failures):
         return None
     if blocks.trace["alignment"].any():  # the record has the pointer, and not the block's start
         return None
@@ -142,12 +141,15 @@ def _stretches(heap: Heap, model: Model) -> np.ndarray:
         own = holes[heap.segment[holes] == segment]
         own = own[np.argsort(heap.address[own])]
         offsets = heap.address[own] - heap.segment_address[segment]
-        whole = dict(zip(_STRETCH, row, strict=True))
-        paging = model.paging(heap, whole["pool"])
-        starts, ends = [0, *(offsets + heap.size[own]).tolist()], [*offsets.tolist(), whole["size"]]
+        entire = dict(zip(_STRETCH, row, strict=True))
+        paging = model.paging(heap, entire["pool"])
+        starts, ends = (
+            [0, *(offsets + heap.size[own]).tolist()],
+            [*offsets.tolist(), entire["size"]],
+        )
         for start, end in zip(starts, ends, strict=True):
             if start < end:
                 part = {"offset": start, "size": end - start, "beyond": 0}
                 part["page"] = paging.page if paging else 0
-                found.append(np.array([list((whole | part).values())], np.int64))
+                found.append(np.array([list((entire | part).values())], np.int64))
     return np.ascontiguousarray(np.concatenate(found))

@@ -33,7 +33,7 @@ def size(amount: int) -> str:
     return f'<data value="{amount}" title="{amount:,} bytes">{format_size(amount)}</data>'
 
 
-def counted(count: int, noun: str) -> str:
+def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
@@ -61,7 +61,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequenc
 
 def more(count: int, noun: str, where: str) -> str:
     """Says how many rows a table leaves out, and where they are."""
-    return f'<p class="more">{counted(count, f"more {noun}")}. {where}</p>' if count > 0 else ""
+    return f'<p class="more">{count_of(count, f"more {noun}")}. {where}</p>' if count > 0 else ""
 
 
 def section(content: Section) -> str:

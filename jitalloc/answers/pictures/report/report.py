@@ -21,7 +21,7 @@ from jitalloc.traces.trace import Stream
 from jitalloc.units import Size
 
 _MOST_TUNED = 250_000
-"""In events, of all the traces together. The search makes hundreds of replays."""
+"""The most events, of all the traces together, for which settings are searched."""
 _MOST_VIEWS = 8
 _REPORT = Kind("a report", lambda source: b"jitalloc report</title>" in source.head)
 
@@ -54,7 +54,7 @@ def report(
 
 
 def _views(question: Question) -> tuple[dict[str, View], StackTable]:
-    """Of the worst trace, and of those others that fail or have the most live data."""
+    """Views of the worst trace, and of the others that fail or have the most live data."""
     outcome = question.failing_outcome()
     explanation = explain_outcome(question, outcome)
     others = explanation.ranks[1:]

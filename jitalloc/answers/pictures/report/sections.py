@@ -4,7 +4,7 @@ from jitalloc.answers.explain.explanation import KEPT_ROWS, Explanation
 from jitalloc.answers.explain.parts import PARTS
 from jitalloc.answers.pictures.blockmap import limit_of
 from jitalloc.answers.pictures.report.markup import (
-    counted,
+    count_of,
     filled,
     key,
     more,
@@ -30,8 +30,8 @@ def view_markup(view: View) -> str:
         outcome="failed" if explanation.failed else "ran" if explanation.fits else "faint",
         moment=_moment(view),
         assumption=prose(assumption),
-        headline=prose(explanation.headline),
-        reasons=prose(explanation.reasons),
+        headline=prose(explanation._verdict.headline),
+        reasons=prose(explanation._verdict.reasons),
         request=_request(explanation),
         bar=_bar(explanation),
         account=_account(explanation),
@@ -51,7 +51,9 @@ def _moment(view: View) -> str:
     if explanation.failed:
         when = f" at event {explanation.event}" if view.timeline else ""
         return f"Out of memory: {size(explanation.request)} failed{when}"
-    return f"No allocation failed. {explanation.moment}" if explanation.fits else explanation.moment
+    return (
+        f"No allocation failed. {explanation._moment}" if explanation.fits else explanation._moment
+    )
 
 
 def _request(explanation: Explanation) -> str:
@@ -93,14 +95,14 @@ def _facts(view: View) -> str:
         kind: size(limit) if limit is not None else "no limit" if view.timeline else "",
     }
     if view.timeline:
-        events = counted(outcome.events - view.old, "event")
-        old = f"{counted(view.old, 'older block')} and " if view.old else ""
-        in_vain = ", with those that failed" if outcome.retries and outcome.failures else ""
+        events = count_of(outcome.events - view.old, "event")
+        old = f"{count_of(view.old, 'older block')} and " if view.old else ""
+        with_failed = ", with those that failed" if outcome.retries and outcome.failures else ""
         facts |= {
             "replay": f"{old}{events}, from a {outcome.start} start",
             "failures": f"{outcome.failure_count:,}",
             "system calls": f"{outcome.system_calls:,}",
-            "retries": f"{outcome.retries:,}{in_vain}",
+            "retries": f"{outcome.retries:,}{with_failed}",
             "match": prose(str(outcome.match or "")),
         }
     return table((), [fact for fact in facts.items() if fact[1]], ())
@@ -109,7 +111,7 @@ def _facts(view: View) -> str:
 def _notes(notes: tuple[str, ...], most: int) -> str:
     shown = list(notes[:most])
     if len(notes) > most:
-        shown.append(f"jitalloc explain prints {counted(len(notes) - most, 'more note')}.")
+        shown.append(f"jitalloc explain prints {count_of(len(notes) - most, 'more note')}.")
     return "".join(f"<li>{prose(note)}</li>" for note in shown)
 
 
@@ -118,7 +120,7 @@ def _timeline_remarks(view: View) -> str:
     assert timeline is not None
     if timeline.old:
         remarks.append(
-            f"The shaded band is the starting state: {counted(timeline.old, 'block')} older than "
+            f"The shaded band is the starting state: {count_of(timeline.old, 'block')} older than "
             f"the recording, whose first event is number {timeline.old:,}."
         )
     if timeline.stride > 1:
@@ -163,7 +165,7 @@ def _pins(view: View) -> str:
             "<p>Each keeps the free memory beside it from going back to the system. "
             "Press a number to see the block on the map.</p>"
             + table(("", "pins", "block", "event", "allocated at"), rows, range(4))
-            + more(explanation.totals["pins"] - len(rows), "block", ALL_ROWS)
+            + more(explanation._pin_count - len(rows), "block", ALL_ROWS)
         )
     return _titled("pins", "Blocks that pin the most", explanation, content)
 
@@ -173,11 +175,11 @@ def _holders(explanation: Explanation) -> str:
     if not rows:
         return ""
     content = table(("live", "blocks", "allocated at"), rows, (0, 1))
-    content += more(explanation.totals["holders"] - len(rows), "line", ALL_ROWS)
+    content += more(explanation._holder_count - len(rows), "line", ALL_ROWS)
     return _titled("holders", "Live data by source line", explanation, content)
 
 
 def _titled(name: str, title: str, explanation: Explanation, content: str) -> str:
     """A section about the verdict's moment, whichever moment the map shows."""
-    heading = f'<h2>{title} <span class="when">{text(explanation.moment)}</span></h2>'
+    heading = f'<h2>{title} <span class="when">{text(explanation._moment)}</span></h2>'
     return f'<section id="{name}">{heading}{content}</section>' if content else ""

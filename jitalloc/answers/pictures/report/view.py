@@ -9,11 +9,12 @@ from jitalloc.answers.explain.account import Account
 from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.explain.live_data import LiveData
 from jitalloc.answers.explain.parts import PARTS
+from jitalloc.answers.grouping import maxima_by, sums_by
 from jitalloc.answers.pictures.blockmap import block_map
-from jitalloc.answers.pictures.report.data import Timeline, let_go_at
 from jitalloc.answers.pictures.report.encoding import deltas, packed
 from jitalloc.answers.pictures.report.history import History, follow
 from jitalloc.answers.pictures.report.stack_table import NO_STACK, OLD_WITHOUT_STACK, StackTable
+from jitalloc.answers.pictures.report.timeline import Timeline, let_go_at
 from jitalloc.replay.moment import moments_after
 from jitalloc.replay.outcome import Outcome
 from jitalloc.replay.question import Question
@@ -58,8 +59,8 @@ class View:
         by_size = moment.blocks["stack"][np.argsort(-moment.blocks["size"])]
         wanted = [np.array([moment.stack]), by_size]
         if self._blocks:
-            largest = np.zeros(len(self.question.trace.origin.stacks), np.int64)
-            np.maximum.at(largest, self._blocks.stack, self._blocks.size)
+            count = len(self.question.trace.origin.stacks)
+            largest = maxima_by(self._blocks.stack, self._blocks.size, count)
             wanted.append(np.argsort(-largest))
         return np.concatenate(wanted)
 
@@ -67,7 +68,7 @@ class View:
         """What the page needs for its first picture."""
         pins = [pin.event for pin in self.explanation.pins]
         drawn = self._map(self._account, _CELLS // self.views, pins)
-        drawn["words"] = self.explanation.moment
+        drawn["words"] = self.explanation._moment
         return {
             "events": self.outcome.events,
             "old": self.old,
@@ -90,7 +91,7 @@ class View:
         }
 
     def _peak(self, timeline: Timeline) -> int:
-        """The event of the peak of live data: `explain`'s own, unless this replay lost blocks."""
+        """The event of the peak of live data: `explain`'s own, unless allocations failed."""
         if self._blocks and not self.outcome.failures:
             return max(self.question.evidence.held_peak.event, self.old - 1, 0)
         return int(timeline.fullest[timeline.levels["requested"].argmax()])
@@ -102,13 +103,13 @@ class View:
         )
 
     def _details(self) -> Iterator[dict[str, Any]]:
-        """Ever smaller choices."""
+        """What `details` could hold, from the most complete to the smallest."""
         timeline, blocks, outcome = self.timeline, self._blocks, self.outcome
         if timeline is None or not timeline.is_refined:
             return
         points: dict[str, Any] = {"fullest": deltas(timeline.fullest)}
         if blocks and outcome.failure_count == len(outcome.failures):
-            points["stacked"] = timeline.stacked(blocks, blocks.category)
+            points["stacked"] = timeline.stacked(blocks)
         if blocks and (history := follow(outcome, blocks)):
             yield points | {"history": self._history(history)}
         key, events = self._key_events(timeline)
@@ -122,7 +123,7 @@ class View:
         yield {"moments": moments}
 
     def _key_events(self, timeline: Timeline) -> tuple[set[int], list[int]]:
-        """The start, the peak, the first failures and the end; then also evenly spaced events."""
+        """The start, peak, first failures and end; and those together with evenly spaced events."""
         outcome, fullest = self.outcome, timeline.fullest
         key = {max(self.old - 1, 0), self._peak(timeline), outcome.events - 1}
         key |= set(outcome.failures[:_KEY_FAILURES])
@@ -190,6 +191,5 @@ class View:
         live = size > 0
         stacks = self._stack_numbers(blocks["stack"][live], blocks["event"][live])
         numbers, which, counts = np.unique(stacks, return_inverse=True, return_counts=True)
-        totals = np.zeros(len(numbers), np.int64)
-        np.add.at(totals, which, size[live])
+        totals = sums_by(which, size[live], len(numbers))
         return np.column_stack([numbers, totals, counts]).tolist()

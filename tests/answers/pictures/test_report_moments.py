@@ -14,7 +14,7 @@ import jitalloc as ja
 from jitalloc.answers.pictures.blockmap import COLOURS
 from jitalloc.traces.trace import assemble
 from jitalloc.units import GiB, KiB, MiB, format_size
-from tests.answers.browsing import (
+from tests.answers.pictures.browsing import (
     browser,
     figures,
     limit,
@@ -25,7 +25,7 @@ from tests.answers.browsing import (
     untuned,
     visit,
 )
-from tests.answers.pictured import POLICIES, combed, pinned
+from tests.answers.pictures.pictured import POLICIES, combed, pinned
 from tests.formats.snapshot import writer
 
 __all__ = ["browser", "path", "untuned", "visit"]
@@ -154,7 +154,7 @@ def test_the_moments_of_a_real_recording_are_those_of_explain(shared, path, visi
     assert parts_in_page(visit(), events.tolist()) == expected
 
 
-@pytest.mark.parametrize("name", ["MOST_FOLLOWED", "_MOST_CHANGES", "_MOST_WORK"])
+@pytest.mark.parametrize("name", ["_MOST_EVENTS", "_MOST_CHANGES", "_MOST_WORK"])
 def test_past_a_limit_a_click_maps_the_nearest_key_moment(path, visit, monkeypatch, name):
     limit(monkeypatch, f"history.{name}", 10)
     trace = churn(0)
@@ -310,7 +310,7 @@ def test_ranks_are_compared_and_switched(path, visit):
     for name in ("<b>rank2", "<b>rank1", "<b>rank0", "<b>rank2"):
         page.get_by_role("button", name=name).click()
         alone = ja.explain(ranks[name], "torch-caching", 180 * MiB)
-        expect(page.locator(".reasons")).to_have_text(alone.reasons)
+        expect(page.locator(".reasons")).to_have_text(alone._verdict.reasons)
         expect(page.locator("#ranks")).to_be_visible()
         click_event(page, 2, len(ranks[name]))
         expect(page.locator("#map .when")).to_have_text("After event 2")

@@ -85,11 +85,12 @@ class Timeline:
             "failureCount": outcome.failure_count,
         }
 
-    def stacked(self, blocks: Blocks, category: np.ndarray) -> dict[str, list[dict[str, Any]]]:
+    def stacked(self, blocks: Blocks) -> dict[str, list[dict[str, Any]]]:
         """The requested bytes at each point's fullest event, by category and by source line.
 
-        A way of splitting that would tell nothing is left out.
+        The first is left out if no block has a category, and the second if none has a stack.
         """
+        category = blocks.category
         size = np.where(np.isin(blocks.born, self.outcome.failures), 0, blocks.size)
         born, let_go, died = (
             np.searchsorted(self.fullest, events)

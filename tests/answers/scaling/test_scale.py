@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitalloc as ja
-from jitalloc.answers.scaling import diff, job
+from jitalloc.answers.scaling import job, subsequence
 from jitalloc.cli import main
 from tests.events import MiB, trace_of
 from tests.traces.samples import levels
@@ -30,22 +30,22 @@ def common_length(left, right):
 
 
 @given(*[st.lists(st.integers(0, 3), max_size=30)] * 2)
-def test_the_diff_finds_a_longest_common_subsequence(left, right):
+def test_the_alignment_finds_a_longest_common_subsequence(left, right):
     edits = len(left) + len(right) - 2 * common_length(left, right)
     left, right = np.array(left, np.int64), np.array(right, np.int64)
-    found = diff.counterparts(left, right[:, None], edits)
+    found = subsequence.counterparts(left, right[:, None], edits)
     paired = found != -1
     assert paired.sum() == common_length(left, right)
     assert (left[paired] == right[found[paired]]).all()
     assert (np.diff(found[paired]) > 0).all()
-    assert diff.counterparts(left, right[:, None], edits - 1) is None
+    assert subsequence.counterparts(left, right[:, None], edits - 1) is None
 
 
-def test_the_diff_carries_on_over_many_rounds(monkeypatch):
-    monkeypatch.setattr(diff, "_ROUND", 16)
+def test_the_alignment_carries_on_over_many_rounds(monkeypatch):
+    monkeypatch.setattr(subsequence, "_ROUND", 16)
     left = np.arange(5000)
     right = np.where(left % 70, left, -left - 1)[left % 30 > 0]
-    found = diff.counterparts(left, right[:, None], len(left))
+    found = subsequence.counterparts(left, right[:, None], len(left))
     assert (found != -1).tolist() == np.isin(left, right).tolist()
     assert (right[found] == left)[found != -1].all()
 
@@ -229,5 +229,5 @@ def test_the_command_predicts_writes_and_searches(tmp_path, capsys):
     assert answer["largest"]["size"] == max(running_sizes(even, 58 * MiB, range(1, 100)))
     assert answer["at"]["peak_requested"] == max(levels(even(30)))
     assert levels(ja.read_trace(output)) == levels(even(30))
-    assert main(["scale", pairs[0], "other.csv"]) != 0
+    assert main(["scale", pairs[0], "other.csv"]) == 2
     assert "128=other.csv" in capsys.readouterr().err

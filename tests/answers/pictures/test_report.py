@@ -11,7 +11,7 @@ import jitalloc as ja
 from jitalloc.answers.pictures.blockmap import COLOURS
 from jitalloc.replay.evidence import NO_HISTORY
 from jitalloc.units import GiB, MiB
-from tests.answers.browsing import (
+from tests.answers.pictures.browsing import (
     browser,
     figures,
     limit,
@@ -23,7 +23,7 @@ from tests.answers.browsing import (
     untuned,
     visit,
 )
-from tests.answers.pictured import EMPTY, POLICIES, combed, pinned
+from tests.answers.pictures.pictured import EMPTY, POLICIES, combed, pinned
 
 __all__ = ["browser", "path", "untuned", "visit"]
 
@@ -238,7 +238,7 @@ def test_a_stream_gets_the_same_figures_as_the_trace_in_memory(path, policy):
 def test_a_long_trace_keeps_its_peak_and_says_that_it_was_not_tuned(
     path, untuned, monkeypatch, most_refined
 ):
-    limit(monkeypatch, "data._MOST_REFINED", most_refined)
+    limit(monkeypatch, "timeline._MOST_REFINED", most_refined)
     sizes = np.tile([512, 0], 50_000)
     sizes[77_776] = GiB
     trace = ja.Trace(op=["alloc", "free"] * 50_000, id=np.zeros(100_000, int), size=sizes)

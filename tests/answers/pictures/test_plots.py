@@ -13,7 +13,7 @@ from jitalloc.answers.explain.parts import PARTS
 from jitalloc.answers.pictures.blockmap import block_map
 from jitalloc.traces.origin import Origin
 from jitalloc.units import GiB, MiB
-from tests.answers.pictured import EMPTY, POLICIES, combed, pinned
+from tests.answers.pictures.pictured import EMPTY, POLICIES, combed, pinned
 
 matplotlib.use("agg")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -139,7 +139,7 @@ def test_merging_spares_large_blocks_and_those_asked_for():
     alone = drawn.cells["event"][drawn.cells["blocks"] == 1]
     assert 30 < len(drawn.parts) <= 100
     assert {7, 1000} <= set(alone.tolist())
-    assert (drawn.blocks, drawn.segments) == (5001, 2)
+    assert (drawn.cells["blocks"].sum(), drawn.segments) == (5001, 2)
     assert drawn.parts.sum(axis=0)[0] == sizes.sum()
 
 

@@ -75,6 +75,12 @@ def test_settings_must_be_a_dict():
         ja.tune(TRACE, "bfc", settings=["allow_growth"])
 
 
+@pytest.mark.parametrize("objective", ["speed", ["capacity"]])
+def test_an_unknown_objective_is_refused(objective):
+    with pytest.raises(ja.ArgumentError, match="unknown objective"):
+        ja.tune(TRACE, "bfc", objective=objective)
+
+
 def test_a_gain_under_two_percent_is_no_reason_to_change():
     trace = trace_of("big=4000 a=50 -a b=16 c=50", MiB)
     tuning = ja.tune(trace, "torch-caching")

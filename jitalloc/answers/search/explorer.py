@@ -1,0 +1,111 @@
+"""Tries a policy's settings, and finds the least capacity of each choice."""
+
+from collections.abc import Collection
+
+from jitalloc.answers.search.capacity import Search, bound_of, demands
+from jitalloc.answers.search.choice import Candidate, choose, neighbours
+from jitalloc.answers.search.trials import Trial, Trials
+from jitalloc.errors import OutOfMemory
+from jitalloc.policies.policy import Policy
+from jitalloc.replay.bound import largest_request
+from jitalloc.replay.question import Question
+from jitalloc.support.progress import counted, progress
+from jitalloc.support.threads import threads
+
+_LONG_TRACE = 100_000
+_TOLERANCE = 1 / 256
+"""On a long trace, the other candidates' capacities are found only to within this share."""
+
+
+class Explorer:
+    """Starts from `base`, and leaves the settings named in `fixed` as they are."""
+
+    def __init__(
+        self,
+        question: Question,
+        base: Policy,
+        device: int | None,
+        objective: str,
+        fixed: Collection[str],
+    ) -> None:
+        self._evidence, self._base, self._device = question.evidence, base, device
+        self._objective, self._fixed = objective, fixed
+        self._demands, self._bound = demands(question), bound_of(question)
+        self._largest = max(map(largest_request, self._demands))
+        self._policies: dict[Policy, Policy] = {}
+        """Each one tried, in order, and the policy that is run in its place."""
+        self._searches: dict[Policy, Search | None] = {}
+        self._on_device: dict[Policy, Trial] = {}
+
+    def explore(self, grid: list[Policy] | None, workers: int | None) -> list[Candidate]:
+        """The candidates that run in some capacity, in the order in which they were tried."""
+        base, policies, searches = self._base, self._policies, self._searches
+        with progress("tuning", None) as advance, threads(workers) as pool:
+            base.compile()
+            untried = [base, *(neighbours(base, self._fixed) if grid is None else grid)]
+            while untried := [policy for policy in untried if policy not in policies]:
+                policies |= {policy: self._simplest(policy) for policy in untried}
+                new = [each for each in dict.fromkeys(policies.values()) if each not in searches]
+                searches |= zip(new, counted(pool.map(self._search, new), advance), strict=True)
+                if not any(searches.values()):
+                    raise OutOfMemory(f"{base} fails on this trace whatever the capacity")
+                untried = list(neighbours(self._best(), self._fixed)) if grid is None else []
+            # The recommendation, like the baseline, gets the full search of `min_capacity`.
+            searched_fully = {policies[base]}
+            while (best := policies[self._best()]) not in searched_fully:
+                searched_fully.add(best)
+                searches[best] = self._searched_fully(searches[best])
+                advance(1)
+        return self._candidates()
+
+    def _simplest(self, policy: Policy) -> Policy:
+        """The policy without the settings that change no decision on these traces."""
+        largest = self._largest + (policy.settings["align"] or 0)
+        return policy.replace(**dict.fromkeys(policy.model.idle_settings(largest)))
+
+    def loses_failure(self) -> bool:
+        """Whether, from a fresh start, the recorded settings run where they really failed."""
+        evidence, search = self._evidence, self._searches[self._policies[self._base]]
+        had = evidence.capacity if evidence.failures and evidence.is_of(self._base) else None
+        return bool(had and search and had >= search.bound and search.trial(had).ran)
+
+    def _search(self, policy: Policy) -> Search | None:
+        trials = Trials(self._demands, policy)
+        try:
+            found = Search(trials, self._bound)
+        except OutOfMemory:
+            return None
+        if self._device is not None and self._device >= self._bound:
+            self._on_device[policy] = trials(self._device)
+        if policy == self._policies[self._base]:
+            found.finish()
+        elif found.unconstrained.events > _LONG_TRACE:
+            found.estimate(_TOLERANCE)
+        else:
+            found.bisect()
+        trials.forget()
+        return found
+
+    def _searched_fully(self, earlier: Search | None) -> Search:
+        assert earlier is not None
+        found = Search(earlier.trial, self._bound).finish()
+        earlier.trial.forget()
+        return min(found, earlier, key=lambda search: search.capacity)
+
+    def _best(self) -> Policy:
+        return choose(self._candidates(), self._base, self._objective).policy
+
+    def _candidates(self) -> list[Candidate]:
+        candidates = []
+        for policy, simplest in self._policies.items():
+            if (search := self._searches[simplest]) is None:
+                continue
+            trial, need = self._on_device.get(simplest), search.capacity
+            fits = None if self._device is None else bool(trial and trial.ran)
+            run = trial if trial and fits else search.best
+            need = min(need, run.capacity or need)
+            reserved = search.unconstrained.peak_reserved
+            candidates.append(
+                Candidate(policy, need, reserved, run.system_calls, run.retries, fits)
+            )
+        return candidates
