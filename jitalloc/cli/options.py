@@ -57,6 +57,10 @@ def question(parser: ArgumentParser, count: str | None = None) -> None:
     require_fit(parser)
 
 
+def rows(parser: ArgumentParser) -> None:
+    parser.add_argument("--rows", metavar="N", help="the rows to print of each table, or all")
+
+
 def require_fit(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--require-fit",

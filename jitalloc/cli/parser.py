@@ -16,7 +16,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    about = "Why did a job run out of memory, and which allocator or setting fixes it?"
+    about = "Replay allocation traces through exact models of real allocators."
     parser = _Parser(prog="jitalloc", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"jitalloc {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

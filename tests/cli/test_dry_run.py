@@ -47,9 +47,16 @@ def test_a_script_gets_its_arguments_and_is_stopped_after_the_steps(script, caps
 
 
 @pytest.mark.parametrize(("capacity", "status"), [("4GiB", 1), ("8GiB", 0)])
-def test_the_status_says_whether_the_script_fits(script, capacity, status):
+def test_the_status_and_the_text_say_whether_the_script_fits(script, capsys, capacity, status):
     options = ["--capacity", capacity, "--require-fit"]
     assert main(["dry-run", "train.py", *options, "--", "--outputs", "16384"]) == status
+    assert ("The trace fits in" in capsys.readouterr().out) == (status == 0)
+
+
+@pytest.mark.parametrize(("rows", "is_cut"), [("1", True), ("all", False)])
+def test_the_option_that_a_cut_table_names_prints_all_of_it(script, capsys, rows, is_cut):
+    assert main(["dry-run", "train.py", "--rows", rows, "--", "--outputs", "16384"]) == 0
+    assert ("--rows all prints them" in capsys.readouterr().out) == is_cut
 
 
 @pytest.mark.parametrize(
@@ -61,6 +68,7 @@ def test_the_status_says_whether_the_script_fits(script, capacity, status):
         ("raise SystemExit(3)", [], "train.py exited with 3"),
         ("1 / 0", ["--capacity", "A1000"], "unknown card"),
         ("1 / 0", ["--policy", "torch"], "unknown policy"),
+        ("1 / 0", ["--rows", "many"], "rows must be"),
         ("1 / 0", ["--steps", "0"], "steps must be"),
         ("1 / 0", ["-o", "train.py"], "is the input"),
     ],

@@ -145,6 +145,7 @@ def explain_outcome(
             *(about_the_end(outcome, moment) if holdings and event is None else ()),
         ),
         _verdict=verdict,
+        _fit=_about_fit(question, outcome),
         _moment=_moment_in_words(question, moment, event),
         _pin_count=pin_count,
         _holder_count=len(holders),
@@ -215,6 +216,19 @@ def _of_state(question: Question, outcome: Outcome, judge: Judge, is_peak: bool)
     if evidence.recording and (blind_spot := evidence.policy.model.blind_spot()):
         return Verdict(UNKNOWN_CAUSE, "The file cannot show whether the job failed.", blind_spot)
     return verdict._replace(reasons=reasons)
+
+
+def _about_fit(question: Question, outcome: Outcome) -> str:
+    """Says that the trace fits, if it ran in a capacity that the caller gave."""
+    capacity = question.capacity
+    if capacity is None or outcome.setup.capacity != capacity:
+        return ""
+    if outcome.failure_count or not question.fits(outcome):
+        return ""
+    return (
+        f"The trace fits in {format_size(capacity)}: no allocation fails, and at most "
+        f"{format_size(outcome.peak_reserved)} is reserved. Here is where that memory goes."
+    )
 
 
 def _moment_in_words(question: Question, moment: Moment, event: Event) -> str:

@@ -97,6 +97,8 @@ class Explanation(Answer):
     """Under `glibc`: the same moment in terms of arenas, tops and thresholds."""
     notes: tuple[str, ...] = ()
     _verdict: Verdict
+    _fit: str = ""
+    """Says that the trace fits in the given capacity; otherwise empty."""
     _moment: str = ""
     """Which state is explained, in words."""
     _pin_count: int = 0
@@ -137,6 +139,7 @@ class Explanation(Answer):
         notes = [note for note in self.notes if note not in self.verdict and note != first]
         return [
             f"{subject}. {first}".strip(),
+            *filter(None, [self._fit]),
             self.verdict,
             *self._ranks(),
             *self._stack(),

@@ -26,20 +26,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.policy(parser, default="torch-caching")
     options.capacity(parser)
     options.require_fit(parser)
+    options.rows(parser)
     parser.add_argument("-o", "--output", "--out", help="also write the trace, as .parquet or .csv")
     options.force(parser)
 
 
 def run(arguments: Namespace) -> Answer:
+    from jitalloc.answers.explain.explanation import row_limits
     from jitalloc.recording.dry.script import run_script
 
     inputs.refuse_input_as_output(arguments.output, [arguments.file])
     named = inputs.named_policy(arguments)
+    row_limits(arguments.rows)  # refuse bad options before the script runs
     if arguments.capacity is not None:
-        parse_capacity(arguments.capacity)  # refuse a bad one before the script runs
+        parse_capacity(arguments.capacity)
     with redirect_stdout(sys.stderr):  # standard output holds only the answer
         done = run_script(arguments.file, arguments.passed, arguments.steps, arguments.workspace)
     if arguments.output:
         done.trace.write(arguments.output, overwrite=arguments.force)
     policy = inputs.with_settings(arguments, named, done.trace)
-    return ja.explain(done.trace, policy, arguments.capacity)
+    return ja.explain(done.trace, policy, arguments.capacity, rows=arguments.rows)

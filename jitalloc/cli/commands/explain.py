@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--event", help="explain the state after this event; peak is that of live data"
     )
-    parser.add_argument("--rows", metavar="N", help="the rows to print of each table, or all")
+    options.rows(parser)
 
 
 def run(arguments: Namespace) -> Answer:

@@ -105,3 +105,11 @@ def test_a_private_pool_that_cannot_be_released_is_not_idle():
 def test_an_explanation_survives_pickling():
     explanation = ja.explain(trace_of("a=600 -a b=16 c=600", MiB), "torch-caching", 1000 * MiB)
     assert pickle.loads(pickle.dumps(explanation)) == explanation
+
+
+def test_the_text_says_that_a_trace_fits_only_if_it_ran_in_a_given_capacity():
+    trace = trace_of(f"a={30 * MiB}")
+    fitting = "The trace fits in 40 MiB: no allocation fails, and at most 30 MiB is reserved."
+    assert fitting in " ".join(str(ja.explain(trace, "torch-caching", "40MiB")).split())
+    for capacity, event in [(None, None), ("20MiB", None), ("20MiB", "peak")]:
+        assert "trace fits" not in str(ja.explain(trace, "torch-caching", capacity, event=event))
