@@ -26,6 +26,8 @@ def test_the_python_examples_run(page, folder):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
 def test_the_commands_print_what_the_page_shows(page, folder):
+    if any("dry-run" in arguments for arguments, _ in commands(page)) and not find_spec("torch"):
+        absent("PyTorch is not installed")
     for arguments, shown in commands(page):
         printed = " ".join(python("-m", "jitalloc", *arguments, cwd=folder).stdout.split())
         for line in shown.splitlines():

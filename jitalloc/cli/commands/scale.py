@@ -55,6 +55,8 @@ def run(arguments: Namespace) -> Answer:
         data["largest"] = {"size": int(found), **vars(found)}
         answers.append(found.guarantee)
         notes += found.notes
+    if not answers:
+        notes.append("Give --capacity for the largest size that fits, or --at to predict one size.")
     more_notes = [note for note in dict.fromkeys(notes) if note not in sections]
     return Reply(data, *answers, *sections, *more_notes)
 
