@@ -1,9 +1,11 @@
 import multiprocessing
 import os
+import pickle
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
+from numba import njit
 
 import jitalloc as ja
 from jitalloc.answers.sweep import jobs, workers
@@ -14,6 +16,7 @@ from jitalloc.policies.registry import MODELS
 from tests.conftest import ROOT, absent
 from tests.events import trace_of
 from tests.manual import example_policy
+from tests.processes import python
 from tests.released import frozen
 
 TRACE = ja.workloads.steady(5000, live=100)
@@ -121,6 +124,25 @@ def test_a_trace_is_sent_once_and_short_runs_go_in_batches(executor, monkeypatch
     table = ja.sweep(*arguments, seeds=40, executor=executor)
     assert len(tasks) == 8
     assert table.drop("seconds").equals(ja.sweep(*arguments, seeds=40).drop("seconds"))
+
+
+RECEIVES_WHILE_COMPILING = """
+import pickle, threading
+from numba.core.compiler_lock import global_compiler_lock
+with open("sent", "rb") as sent:
+    pickle.load(sent)
+    receiver = threading.Thread(target=pickle.load, args=[sent], daemon=True)
+    with global_compiler_lock:
+        receiver.start()
+        receiver.join(20)
+        print("blocked" if receiver.is_alive() else "received")
+"""
+
+
+def test_a_dask_worker_receives_a_users_function_while_it_compiles_another(tmp_path):
+    sent = [workers._Opaque(trace_of("a=1")), workers._Opaque(njit(lambda: 1))]
+    (tmp_path / "sent").write_bytes(b"".join(map(pickle.dumps, sent)))
+    assert python("-c", RECEIVES_WHILE_COMPILING, cwd=tmp_path).stdout == "received\n"
 
 
 def test_a_batch_has_whole_traces_or_part_of_one_and_a_long_run_is_alone():
