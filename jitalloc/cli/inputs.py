@@ -24,8 +24,12 @@ def output_path(arguments: Namespace) -> str | None:
 
 
 def refuse_input_as_output(output: str | None, files: Iterable[str]) -> None:
-    if output and os.path.realpath(output) in map(os.path.realpath, files):
+    if output and _real_path(output) in map(_real_path, files):
         raise ja.ArgumentError(f"{output} is the input: choose another name for the output")
+
+
+def _real_path(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def read(arguments: Namespace, file: str) -> "Events":

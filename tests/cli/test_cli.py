@@ -112,6 +112,15 @@ def test_bad_input_gives_status_2_and_one_line(line, message, capsys):
     assert message in errors[0]
 
 
+def test_an_input_is_kept_when_the_output_names_it_from_the_home_folder(
+    folder, monkeypatch, capsys
+):
+    monkeypatch.setenv("HOME", str(folder))
+    assert main(["sweep", *TORCH.split(), "--output=~/run.csv", "--force"]) == 2
+    assert "is the input" in capsys.readouterr().err
+    assert len(ja.read_trace("run.csv")) == 4
+
+
 def test_plan_reads_lifetimes_from_a_pipe(capsys):
     reader, writer = os.pipe()
     os.write(writer, b"id,lower,upper,size\nx,0,2,4\n")

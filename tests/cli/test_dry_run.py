@@ -69,6 +69,7 @@ def test_the_option_that_a_cut_table_names_prints_all_of_it(script, capsys, rows
         ("1 / 0", ["--capacity", "A1000"], "unknown card"),
         ("1 / 0", ["--policy", "torch"], "unknown policy"),
         ("1 / 0", ["--rows", "many"], "rows must be"),
+        ("1 / 0", ["--set", "expandable=True"], "did you mean 'expandable_segments'"),
         ("1 / 0", ["--steps", "0"], "steps must be"),
         ("1 / 0", ["-o", "train.py"], "is the input"),
     ],

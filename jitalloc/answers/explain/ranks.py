@@ -25,11 +25,14 @@ def rank_table(question: Question) -> list[Rank]:
 
 
 def differences(question: Question) -> list[Difference]:
-    """The lines that hold more on the worst trace than on another, each trace at its own peak."""
-    if not question.ranks:
+    """The lines that hold more on the worst trace than on another, each trace at its own peak.
+
+    A trace whose blocks `LiveData` does not list is left out of the comparison.
+    """
+    known = [(name, *lines) for name, rank in question.ranks.items() if (lines := _by_line(rank))]
+    if len(known) < 2 or known[0][0] != next(iter(question.ranks)):
         return []
-    worst, *others = ((name, *_by_line(rank)) for name, rank in question.ranks.items())
-    _, held, largest = worst
+    (_, held, largest), *others = known
     rows = []
     for line, size in held.items():
         name, less, smaller = min(others, key=lambda other: other[1][line])
@@ -38,11 +41,11 @@ def differences(question: Question) -> list[Difference]:
     return sorted(rows, key=lambda row: row.other_live - row.live)
 
 
-def _by_line(question: Question) -> tuple[Counter[str], Counter[str]]:
+def _by_line(question: Question) -> tuple[Counter[str], Counter[str]] | None:
     """For each line: its live bytes at the peak, and its largest request at any time."""
     blocks = LiveData(question).blocks
     if blocks is None:
-        return Counter(), Counter()
+        return None
     names, line = blocks.sources(np.arange(len(blocks.born)))
     rows = blocks.live_at(question.evidence.live_peak.event)
     held, largest = (

@@ -63,7 +63,7 @@ def tune_question(
         device = evidence.capacity
     if device is None and objective == "retries":
         raise ArgumentError("the objective retries needs a capacity")
-    grid = None if settings is None else [base.replace(**c) for c in combinations(settings)]
+    grid = None if settings is None else _grid(base, settings, fixed)
     shows_no_need = not evidence.failures and (not evidence.has_history or evidence.is_empty)
     if base.model.is_malloc and objective != "retries" and not shows_no_need:
         return tune_malloc(question, base, grid, fixed_names, workers, objective)
@@ -129,8 +129,20 @@ def _baseline(question: Question, fixed: Fixed) -> tuple[Policy, set[str], list[
     if usual:
         notes.append(f"The present settings are taken to be the usual {format_pairs(usual)}.")
     base = base.replace(**usual | (dict(fixed) if isinstance(fixed, Mapping) else {}))
-    fixed_names = {str(name).removeprefix(base.model.prefix) for name in listed(fixed)}
+    fixed_names = _own_names(base, fixed)
     if unknown := fixed_names - base.settings.keys():
         raise unknown_name(f"{base.name} setting", min(unknown), base.settings)
     unavailable = base.model.unavailable(evidence.platform)
     return base, fixed_names | unavailable.keys(), [*notes, *dict.fromkeys(unavailable.values())]
+
+
+def _grid(base: Policy, settings: Mapping[str, Iterable[Any]], fixed: Fixed) -> list[Policy]:
+    grid = [base.replace(**values) for values in combinations(settings)]
+    if both := _own_names(base, settings) & _own_names(base, fixed):
+        raise ArgumentError(f"{min(both)} is fixed, so settings cannot give it values to try")
+    return grid
+
+
+def _own_names(policy: Policy, spellings: Iterable[str]) -> set[str]:
+    """The names of settings without upstream's prefix."""
+    return {str(name).removeprefix(policy.model.prefix) for name in listed(spellings)}

@@ -9,6 +9,8 @@ from jitalloc.cli import inputs, options
 from jitalloc.support.cards import parse_capacity
 from jitalloc.support.text import Answer
 
+_POLICY = "torch-caching"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="SCRIPT", help="a Python script that uses CUDA; it is run")
@@ -23,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--workspace", metavar="SIZE", help="cuBLAS's workspace, such as 32MiB on an H100"
     )
-    options.policy(parser, default="torch-caching")
+    options.policy(parser, default=_POLICY)
+    parser.set_defaults(policy=_POLICY)
     options.capacity(parser)
     options.require_fit(parser)
     options.rows(parser)
@@ -36,7 +39,7 @@ def run(arguments: Namespace) -> Answer:
     from jitalloc.recording.dry.script import run_script
 
     inputs.refuse_input_as_output(arguments.output, [arguments.file])
-    named = inputs.named_policy(arguments)
+    policy = inputs.with_settings(arguments, inputs.named_policy(arguments), trace=None)
     row_limits(arguments.rows)  # refuse bad options before the script runs
     if arguments.capacity is not None:
         parse_capacity(arguments.capacity)
@@ -44,5 +47,4 @@ def run(arguments: Namespace) -> Answer:
         done = run_script(arguments.file, arguments.passed, arguments.steps, arguments.workspace)
     if arguments.output:
         done.trace.write(arguments.output, overwrite=arguments.force)
-    policy = inputs.with_settings(arguments, named, done.trace)
     return ja.explain(done.trace, policy, arguments.capacity, rows=arguments.rows)

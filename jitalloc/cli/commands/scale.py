@@ -47,9 +47,6 @@ def run(arguments: Namespace) -> Answer:
             f"At size {arguments.at}, live data peaks at {format_size(result.peak_requested)}, and "
             f"{result.policy} reserves {format_size(result.peak_reserved)} if it has no limit."
         )
-        if arguments.output:
-            trace.write(arguments.output, overwrite=arguments.force)
-            answers.append(f"Wrote {arguments.output}")
     if arguments.capacity:
         found = job.largest(arguments.capacity, policy, step=arguments.step, most=arguments.most)
         data["largest"] = {"size": int(found), **vars(found)}
@@ -57,6 +54,9 @@ def run(arguments: Namespace) -> Answer:
         notes += found.notes
     if not answers:
         notes.append("Give --capacity for the largest size that fits, or --at to predict one size.")
+    if arguments.output:  # last, so that a refused option leaves no file
+        trace.write(arguments.output, overwrite=arguments.force)
+        answers.append(f"Wrote {arguments.output}")
     more_notes = [note for note in dict.fromkeys(notes) if note not in sections]
     return Reply(data, *answers, *sections, *more_notes)
 

@@ -70,6 +70,15 @@ def test_the_worst_rank_is_explained_with_the_lines_on_which_it_differs(ranks):
     assert (tight.ranks[0].name, tight.cause, tight.fits) == ("r2", "fragmentation", False)
 
 
+def test_a_rank_whose_lines_were_not_read_is_not_said_to_hold_nothing(ranks):
+    unknown_length = ja.Stream(lambda: iter([ranks["r2"]]))
+    assert ja.explain({"r1": ranks["r1"], "r2": unknown_length}, "torch-caching").differences == []
+    found = ja.explain(ranks | {"r2": unknown_length}, "torch-caching")
+    assert found.differences == [
+        ("data.py:2 in batch", 660 * MiB, 660 * MiB, "r0", 20 * MiB, 20 * MiB)
+    ]
+
+
 def test_one_capacity_and_one_setting_serve_every_rank(ranks):
     assert ja.min_capacity(ranks, "torch-caching") == 1200 * MiB
     best = ja.tune(ranks, "torch-caching")[0]

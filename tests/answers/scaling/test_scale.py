@@ -224,7 +224,9 @@ def test_the_command_predicts_writes_and_searches(tmp_path, capsys):
         even(size).write(tmp_path / f"n={size}.csv")
         pairs.append(f"{size}={tmp_path}/n={size}.csv")
     pairs.append("--policy=torch-caching")
-    main(["scale", *pairs, "--at", "30", "-o", str(output), "--capacity", "58MiB", "--json"])
+    command = ["scale", *pairs, "--at", "30", "-o", str(output), "--capacity"]
+    assert (main([*command, "big"]), output.exists()) == (2, False)
+    assert main([*command, "58MiB", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert answer["largest"]["size"] == max(running_sizes(even, 58 * MiB, range(1, 100)))
     assert answer["at"]["peak_requested"] == max(levels(even(30)))

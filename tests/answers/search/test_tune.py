@@ -120,6 +120,12 @@ def test_fixed_settings_are_held():
         ja.tune(TRACE, "torch-caching", fixed="expandable")
 
 
+@pytest.mark.parametrize("fixed", [["allow_growth"], {"allow_growth": False}])
+def test_values_to_try_for_a_fixed_setting_are_refused(fixed):
+    with pytest.raises(ja.ArgumentError, match="allow_growth is fixed"):
+        ja.tune(TRACE, "bfc", settings={"allow_growth": [False, True]}, fixed=fixed)
+
+
 def test_bfc_starts_from_tensorflows_real_defaults():
     settings = ja.tune(TRACE, "bfc").baseline.policy.settings
     assert (settings["allow_growth"], settings["garbage_collection"]) == (False, True)
