@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jitalloc as ja
-from jitalloc.answers.contents.blocks import live_categories
+from jitalloc.answers.contents.blocks import Blocks
 from jitalloc.traces.categories import infer_categories
 from jitalloc.traces.columns import CATEGORIES
 from jitalloc.traces.lifetimes import freed_at
@@ -21,6 +21,11 @@ MEDIUM, XL = 4 * 423_183_360, 4 * 3_406_809_600
 def names(trace, origin=None):
     codes = infer_categories(trace, origin or trace.origin, freed_at(trace))
     return np.array(CATEGORIES)[codes]
+
+
+def live_categories(trace):
+    blocks = Blocks(trace)
+    return blocks.bytes_by_category(blocks.peak)
 
 
 def most_held(trace):

@@ -98,9 +98,3 @@ class Blocks:
         older = rows[state[rows] & (self.born[rows] <= start) & (self.died[rows] <= end)]
         older = older[np.argsort(self.died[older])]
         return older[np.cumsum(self.size[older]) <= now - max(before, after)]
-
-
-def live_categories(trace: Trace, event: int | None = None) -> dict[str, int]:
-    """The live bytes of each category after an event; by default, at the peak of live data."""
-    blocks = Blocks(trace)
-    return blocks.bytes_by_category(blocks.peak if event is None else event)

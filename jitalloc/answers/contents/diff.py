@@ -1,14 +1,16 @@
 """Compares the live data of two traces, by source line and category."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitalloc.answers.contents.blocks import Blocks
 from jitalloc.answers.contents.moved_lines import moved_lines
-from jitalloc.formats import TraceLike, as_events
+from jitalloc.formats import TraceLike, as_events, read_trace
 from jitalloc.replay.evidence import Evidence
 from jitalloc.traces.columns import CATEGORIES
-from jitalloc.traces.trace import Stream
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 class _Side(NamedTuple):
@@ -18,7 +20,7 @@ class _Side(NamedTuple):
     moment: str
 
 
-def diff(before: TraceLike, after: TraceLike) -> Any:
+def diff(before: TraceLike, after: TraceLike) -> "pyarrow.Table":
     """A `pyarrow.Table` of the bytes that each trace holds at its own peak of live data.
 
     It has a row for each `source` line and `category`, with `before`, `after` and `change`, the
@@ -52,8 +54,7 @@ def diff(before: TraceLike, after: TraceLike) -> Any:
 
 
 def _side(given: TraceLike) -> _Side:
-    events = as_events(given)
-    trace = events.load() if isinstance(events, Stream) else events
+    trace = read_trace(as_events(given))
     blocks, evidence = Blocks(trace), Evidence(trace)
     has_peak = evidence.has_history and not evidence.is_empty
     event = blocks.peak if has_peak else len(trace) - 1

@@ -11,13 +11,13 @@ from jitalloc.answers.explain.explanation import LEAK, Verdict
 from jitalloc.answers.search.capacity import Search
 from jitalloc.answers.search.trials import Trials
 from jitalloc.errors import OutOfMemory
+from jitalloc.formats import read_trace
 from jitalloc.replay.altered import Muted
 from jitalloc.replay.bound import live_peak
 from jitalloc.replay.question import Question
 from jitalloc.replay.run import length_of
 from jitalloc.traces.categories import infer_categories
 from jitalloc.traces.columns import CATEGORIES
-from jitalloc.traces.trace import Stream
 from jitalloc.units import format_size
 
 MOST_EVENTS = 5_000_000
@@ -47,7 +47,7 @@ class LiveData:
         self.blocks: Blocks | None = None
         """None if the trace is too long, or a stream of unknown length."""
         if events is not None and 0 < events <= MOST_EVENTS:
-            self.blocks = Blocks(trace.load() if isinstance(trace, Stream) else trace)
+            self.blocks = Blocks(read_trace(trace))
 
     @functools.cached_property
     def growth(self) -> Growth | None:

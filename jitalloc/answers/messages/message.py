@@ -45,13 +45,13 @@ class MessageExplanation(Explanation):
 
     figures: dict[str, int]
     """The sizes that the message states."""
-    recipe: tuple[str, ...]
+    _recipe: tuple[str, ...]
     """The lines that record a trace of the job."""
 
     def sections(self) -> list[Section]:
         rows = [(LABELS[name], format_size(size)) for name, size in self.figures.items()]
         table = [Table(rows, (self.device or "The message", ""), (1,))] if rows else []
-        recording = ["To learn more, record the job and explain that:", *map(Code, self.recipe)]
+        recording = ["To learn more, record the job and explain that:", *map(Code, self._recipe)]
         return [self.verdict, *self._stack(), *table, *self.notes, *recording]
 
 
@@ -106,7 +106,7 @@ def _explained(message: Message | None, source: Source, rows: Rows) -> MessageEx
         reserved=figures.get("reserved", held),
         notes=tuple(notes),
         figures=figures,
-        recipe=_RECORDING.get(message.form, _SNAPSHOT),
+        _recipe=_RECORDING.get(message.form, _SNAPSHOT),
         _verdict=verdict,
         _printed_rows=row_limits(rows)[1],
     )
