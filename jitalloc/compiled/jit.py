@@ -17,6 +17,7 @@ from numba import types
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, is_jitted
 
 from jitalloc.compiled import kernels, plain
@@ -33,6 +34,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 wait_before_fork(global_compiler_lock)
+
+# Numba makes this on first use, under a lock of its own and then the compiler's. A thread that
+# compiles takes those locks in the other order, so it is made before any thread can do that.
+_ = cpu_target.target_context
 
 
 def kernel(function: Function) -> Function:

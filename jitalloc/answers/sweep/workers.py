@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numba import cloudpickle
-from numba.core.registry import cpu_target
 
 from jitalloc.answers.sweep.batches import Batch, batches
 from jitalloc.answers.sweep.jobs import Figures, Job, SharedTrace, failure, run_job
@@ -169,9 +168,6 @@ class _Opaque:
 
 
 def _unpack(data: bytes) -> _Opaque:
-    # Numba makes this context on first use, under a lock of its own and then the compiler's. A run
-    # that compiles takes those locks in the other order, so it is made before any run can start.
-    _ = cpu_target.target_context
     return _Opaque(pickle.loads(data))
 
 
