@@ -51,6 +51,11 @@ def parse_capacity(value: object) -> int:
     return CARDS[card] - CONTEXT if card else parse_size(value, "capacity")
 
 
+def is_hopper(value: object) -> bool:
+    """Whether a capacity is the name of a card of compute capability 9.0."""
+    return _card(value) in ("H100-80GB", "H200")
+
+
 def capacity_note(value: object) -> str:
     """A sentence that says what a card's name stands for; empty for a size."""
     card = _card(value)

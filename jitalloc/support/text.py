@@ -23,6 +23,11 @@ Section = str | Table
 """A paragraph or a table."""
 
 
+def count_of(count: int, noun: str) -> str:
+    """Such as `1 trace` or `2,000 traces`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(text: str) -> str:
     """The text with no character that a terminal would act on."""
     return "".join(char if char.isprintable() else "\ufffd" for char in text)

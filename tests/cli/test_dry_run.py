@@ -46,6 +46,23 @@ def test_a_script_gets_its_arguments_and_is_stopped_after_the_steps(script, caps
     assert (sys.argv, sys.path) == before
 
 
+@pytest.mark.parametrize(
+    ("options", "config", "size"),
+    [
+        (["--capacity", "T4"], "", 8_519_680),
+        (["--capacity", "H100-80GB"], "", 2**25),
+        (["--capacity", "H200"], ":16:8", 2**17),
+        (["--capacity", "H200", "--workspace", "3MiB"], ":16:8", 3 * 2**20),
+    ],
+)
+def test_the_workspace_follows_the_option_then_the_environment_then_the_card(
+    script, monkeypatch, options, config, size
+):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", config)
+    assert main(["dry-run", "train.py", *options, "-o", "job.parquet", "--", "-n", "8"]) == 0
+    assert size in ja.read_trace("job.parquet").size
+
+
 @pytest.mark.parametrize(("capacity", "status"), [("4GiB", 1), ("8GiB", 0)])
 def test_the_status_and_the_text_say_whether_the_script_fits(script, capsys, capacity, status):
     options = ["--capacity", capacity, "--require-fit"]

@@ -23,7 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--steps", type=int, default=3, metavar="N", help="optimizer steps to run (default: 3)"
     )
     parser.add_argument(
-        "--workspace", metavar="SIZE", help="cuBLAS's workspace, such as 32MiB on an H100"
+        "--workspace",
+        metavar="SIZE",
+        help="cuBLAS's workspace (default: that of the card in --capacity)",
     )
     options.policy(parser, default=_POLICY)
     parser.set_defaults(policy=_POLICY)
@@ -36,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Answer:
     from jitalloc.answers.explain.explanation import row_limits
+    from jitalloc.recording.dry.run import default_workspace
     from jitalloc.recording.dry.script import run_script
 
     inputs.refuse_input_as_output(arguments.output, [arguments.file])
@@ -43,8 +46,9 @@ def run(arguments: Namespace) -> Answer:
     row_limits(arguments.rows)  # refuse bad options before the script runs
     if arguments.capacity is not None:
         parse_capacity(arguments.capacity)
+    workspace = arguments.workspace or default_workspace(arguments.capacity)
     with redirect_stdout(sys.stderr):  # standard output holds only the answer
-        done = run_script(arguments.file, arguments.passed, arguments.steps, arguments.workspace)
+        done = run_script(arguments.file, arguments.passed, arguments.steps, workspace)
     if arguments.output:
         done.trace.write(arguments.output, overwrite=arguments.force)
     return ja.explain(done.trace, policy, arguments.capacity, rows=arguments.rows)

@@ -9,10 +9,12 @@ from jitalloc.errors import ArgumentError, StateError
 from jitalloc.policies.registry import policy
 from jitalloc.recording.dry.log import Log
 from jitalloc.recording.recorder import DRY_RUN, Recorder, import_torch
+from jitalloc.support.cards import is_hopper
+from jitalloc.support.text import count_of
 from jitalloc.traces.origin import Origin, Recording
-from jitalloc.units import KiB, Size, format_size, parse_size
+from jitalloc.units import KiB, MiB, Size, format_size, parse_size
 
-_USUAL_WORKSPACE = 8_519_680
+_USUAL_WORKSPACE, _HOPPER_WORKSPACE = 8_519_680, 32 * MiB
 _ALLOCATOR = "torch-caching"
 _CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _LEFT_OUT = (
@@ -48,7 +50,7 @@ def named_dry_run(
     name: str, workspace: Size | None, on_step: Callable[[Log], None]
 ) -> Iterator[DryRun]:
     """`dry_run`, with a name for the trace and a function to call after each optimizer step."""
-    size = _default_workspace() if workspace is None else parse_size(workspace, "workspace")
+    size = default_workspace() if workspace is None else parse_size(workspace, "workspace")
     import_torch("dry_run")
     from jitalloc.recording.dry.imitation import imitate_gpu
 
@@ -78,9 +80,12 @@ def _only_dry_run() -> Iterator[None]:
         DRY_RUN.release()
 
 
-def _default_workspace() -> int:
+def default_workspace(capacity: Size | None = None) -> int:
+    """What PyTorch gives cuBLAS in this environment, on the card that `capacity` may name."""
     pairs = re.findall(r":(\d{1,9}):(\d{1,3})", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-    return sum(int(size) * KiB * int(count) for size, count in pairs) if pairs else _USUAL_WORKSPACE
+    if pairs:
+        return sum(int(size) * KiB * int(count) for size, count in pairs)
+    return _HOPPER_WORKSPACE if is_hopper(capacity) else _USUAL_WORKSPACE
 
 
 def _allocator_settings() -> tuple[Recording | None, list[str]]:
@@ -103,5 +108,4 @@ def _notes(log: Log, workspace: int) -> Iterator[str]:
         yield _ONE_STEP
     yield from log.notes
     for (line, value), count in log.guesses.items():
-        values = "1 value" if count == 1 else f"{count:,} values"
-        yield f"Guessed {values} as {value} at {line}."
+        yield f"Guessed {count_of(count, 'value')} as {value} at {line}."
