@@ -14,6 +14,7 @@ from jitalloc.planning.greedy import greedy
 from jitalloc.planning.problem import make_problem, validate
 from jitalloc.planning.reading import buffers_of
 from jitalloc.planning.search import search
+from jitalloc.support.text import count_of
 from jitalloc.units import Size, format_size, parse_size
 
 PLANNERS = ("basic", "greedy", "search")
@@ -42,7 +43,7 @@ class Plan:
 
     def __repr__(self) -> str:
         count = len(self.offsets)
-        buffers = "1 buffer" if count == 1 else f"{count:,} buffers"
+        buffers = count_of(count, "buffer")
         return (
             f"<Plan of {buffers} in {format_size(self.size)}: "
             f"lower bound {format_size(self.lower_bound)}, efficiency {self.efficiency:.1%}>"

@@ -19,6 +19,7 @@ from jitalloc.answers.pictures.blockmap import (
 )
 from jitalloc.errors import ArgumentError, import_extra
 from jitalloc.replay.outcome import Outcome
+from jitalloc.support.text import count_of
 from jitalloc.units import format_size
 
 _CELLS = 5000
@@ -104,7 +105,7 @@ def plot_segments(result: Outcome, explanation: Explanation, ax: Any = None) -> 
     when = f"after event {event:,}" if event is not None else "with no events"
     if explanation.failed:
         when = f"when {format_size(explanation.request)} failed, at event {event:,}"
-    segments = f"{drawn.segments:,} segment{'s' * (drawn.segments != 1)}"
+    segments = count_of(drawn.segments, "segment")
     _caption(ax, result, f"{format_size(reserved)} in {segments} {when}")
     return ax
 

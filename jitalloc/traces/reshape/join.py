@@ -9,6 +9,7 @@ import numpy as np
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, REALLOC
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.support.arguments import whole_number
+from jitalloc.support.text import count_of
 from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import UNKNOWN, Origin, Stack
@@ -17,7 +18,6 @@ from jitalloc.traces.reshape.recipe import (
     Readable,
     Recipe,
     allocator_of,
-    counted,
     known_length,
     read,
     reshaped,
@@ -132,7 +132,7 @@ class Concatenation(_Join):
 
     def note(self) -> str:
         fate = "stay live" if self._keep else "are freed before the next begins"
-        traces = counted(len(self.sources), "trace")
+        traces = count_of(len(self.sources), "trace")
         return f"This is {traces}, one after another. The blocks that each leaves {fate}."
 
     def events(self) -> int | None:
@@ -178,8 +178,8 @@ class Interleaving(_Join):
         self._by_time, self._burst = by == "time", whole_number(burst, "burst", 1)
 
     def note(self) -> str:
-        turn = counted(self._burst, "microsecond" if self._by_time else "event")
-        return f"This is {counted(len(self.sources), 'trace')} on one device, in turns of {turn}."
+        turn = count_of(self._burst, "microsecond" if self._by_time else "event")
+        return f"This is {count_of(len(self.sources), 'trace')} on one device, in turns of {turn}."
 
     def start_blocks(self) -> np.ndarray:
         recordings = filter(None, (source.origin.recording for source in self.sources))

@@ -12,7 +12,9 @@ from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.origin import UNKNOWN, USE, Origin, Recording, Stack
 from jitalloc.traces.reshape.rows import changed
 
-NO_ADDRESSES = "The recorded addresses and segments do not apply to a reshaped trace, and are gone."
+NO_ADDRESSES = (
+    "These are not the recorded events, so replays cannot be checked against real addresses."
+)
 MISSING = "addresses and segments, since the trace was reshaped"
 
 
@@ -148,11 +150,6 @@ def survived_notes(*origins: Origin) -> list[str]:
     count = sum(len(_survived(origin)) for origin in origins)
     note = f"Failed requests that the program survived now ask for 0 bytes: {count:,}."
     return [note] if count else []
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as `1 trace` or `2 traces`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class _Delays:

@@ -8,12 +8,13 @@ import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.support.arguments import MAX_COUNT, whole_number
+from jitalloc.support.text import count_of
 from jitalloc.traces.chunk import Chunk, Linker
 from jitalloc.traces.columns import Places
 from jitalloc.traces.cycle import Cycle
 from jitalloc.traces.lifetimes import born_at, freed_at, pair_equals
 from jitalloc.traces.origin import UNKNOWN, Origin
-from jitalloc.traces.reshape.recipe import Readable, Recipe, counted, read, reshaped
+from jitalloc.traces.reshape.recipe import Readable, Recipe, read, reshaped
 from jitalloc.traces.reshape.rows import changed, columns_in, frees_of, joined, shifted, take
 from jitalloc.units import format_size
 
@@ -127,7 +128,7 @@ class Repetition(Recipe):
         return len(self.period.first) + (self.count - 1) * self.period.length
 
     def note(self) -> str:
-        words, extra = f"The trace runs {counted(self.count, 'time')}.", self.period.extra_bytes
+        words, extra = f"The trace runs {count_of(self.count, 'time')}.", self.period.extra_bytes
         if not extra or self.count == 1:
             return words
         fate = "stay live" if self._keep else "are freed before the next; keep=True keeps them"

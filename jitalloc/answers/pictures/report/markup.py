@@ -7,7 +7,7 @@ from string import Template
 
 from jitalloc.answers.pictures.blockmap import shortened
 from jitalloc.answers.pictures.report.encoding import LONGEST_NAME
-from jitalloc.support.text import Code, Section, Table
+from jitalloc.support.text import Code, Section, Table, count_of
 from jitalloc.units import format_size
 
 _LONGEST_PARAGRAPH = 1500
@@ -31,10 +31,6 @@ def prose(words: str) -> str:
 
 def size(amount: int) -> str:
     return f'<data value="{amount}" title="{amount:,} bytes">{format_size(amount)}</data>'
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def key(colour: str, words: str) -> str:

@@ -4,7 +4,6 @@ from jitalloc.answers.explain.explanation import KEPT_ROWS, Explanation
 from jitalloc.answers.explain.parts import PARTS
 from jitalloc.answers.pictures.blockmap import limit_of
 from jitalloc.answers.pictures.report.markup import (
-    count_of,
     filled,
     key,
     more,
@@ -15,6 +14,7 @@ from jitalloc.answers.pictures.report.markup import (
     text,
 )
 from jitalloc.answers.pictures.report.view import View
+from jitalloc.support.text import count_of
 from jitalloc.traces.columns import CATEGORIES
 from jitalloc.traces.stacks import blame
 
