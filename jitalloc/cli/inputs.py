@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jitalloc as ja
-from jitalloc.support.arguments import listed
+from jitalloc.support.arguments import is_folder, listed
 
 if TYPE_CHECKING:
     from jitalloc.traces.trace import Events
@@ -57,11 +57,13 @@ def source(file: str) -> Any:
 def is_job(arguments: Namespace) -> bool:
     """Whether the arguments name several traces: files, a folder or all of a file's devices."""
     files = listed(arguments.file)
-    return len(files) > 1 or os.path.isdir(files[0]) or arguments.device == "all"
+    return len(files) > 1 or is_folder(files[0]) or arguments.device == "all"
 
 
 def read_job(arguments: Namespace) -> dict[str, "ja.Trace"]:
     """The traces by name, for arguments of which `is_job` is true."""
+    if arguments.stream:
+        raise ja.ArgumentError("--stream reads one device of one file, and not a whole job")
     files, chosen = listed(arguments.file), device(arguments)
     given = files if len(files) > 1 else source(files[0])
     return ja.read_traces(given, None if chosen == "all" else chosen)

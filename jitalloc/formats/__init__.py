@@ -12,7 +12,7 @@ from jitalloc.files.source import Source
 from jitalloc.formats.registry import format_to_read
 from jitalloc.formats.several import each_device, read_file, read_paths
 from jitalloc.formats.streaming import FileStream
-from jitalloc.support.arguments import listed
+from jitalloc.support.arguments import is_folder, listed
 from jitalloc.traces.columns import Places
 from jitalloc.traces.origin import Origin
 from jitalloc.traces.rows import Rows
@@ -96,7 +96,7 @@ def read_traces(source: Any, device: int | str | None = None) -> dict[str, Trace
     in every trace's `origin.notes`. Any other problem raises, as in `read_trace`.
     """
     is_path = isinstance(source, str | os.PathLike)
-    if is_path and os.path.isdir(os.path.expanduser(source)):
+    if is_folder(source):
         return read_paths([source], device)
     if is_path or (hasattr(source, "read") and not is_table(source)):
         return read_file(source, device)

@@ -1,6 +1,5 @@
 """Settles once which trace, policy, capacity and start a call means. Every answer takes one."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +14,7 @@ from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.reproduction import is_exact, reproduce
 from jitalloc.replay.run import Setup
 from jitalloc.replay.start import Inconsistent
+from jitalloc.support.arguments import is_folder
 from jitalloc.support.cards import capacity_note, parse_capacity
 from jitalloc.traces.trace import Events, Stream
 from jitalloc.units import Size, format_size
@@ -22,8 +22,8 @@ from jitalloc.units import Size, format_size
 STARTS = ("auto", "recorded", "fresh")
 
 FAILURE_NEEDS_OLD_LAYOUT = (
-    "From a fresh start the recorded failure does not occur: the damage was done before the "
-    "recording began."
+    "From a fresh start the recorded failure does not occur: its cause is where blocks were placed "
+    "before the recording began."
 )
 
 
@@ -219,7 +219,7 @@ def ask(
     For a folder, or what `read_traces` gives, the question is about the worst trace: one that
     fails, or else the one with the most live data. Only then does this replay anything.
     """
-    if isinstance(trace, str | os.PathLike) and os.path.isdir(trace):
+    if is_folder(trace):
         trace = read_traces(trace)
     if isinstance(trace, Mapping) and trace and all(isinstance(t, Events) for t in trace.values()):
         ranks = {str(name): ask(each, policy, capacity, start) for name, each in trace.items()}

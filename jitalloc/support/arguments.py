@@ -1,6 +1,7 @@
 """Checks of the arguments that many calls take."""
 
 import numbers
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,6 +40,11 @@ def _bound(number: int) -> str:
         if power > 1 << 30 and power.bit_count() == 1:
             return f"{'-' if number < 0 else ''}2**{power.bit_length() - 1}{suffix}"
     return str(number)
+
+
+def is_folder(value: Any) -> bool:
+    """Whether it is the path of a folder, where `~` is the user's home."""
+    return isinstance(value, str | os.PathLike) and os.path.isdir(os.path.expanduser(value))
 
 
 def listed(values: Any) -> list[Any]:

@@ -128,3 +128,15 @@ def test_plan_reads_lifetimes_from_a_pipe(capsys):
     assert main(["plan", f"/dev/fd/{reader}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["size"] == 4
     os.close(reader)
+
+
+@pytest.mark.parametrize("command", ["replay", "explain", "compare"])
+def test_a_folder_may_be_under_the_home_and_is_not_streamed(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "job").mkdir()
+    for rank in range(2):
+        ja.Trace(["alloc"], [1], [2**rank]).write(tmp_path / "job" / f"rank{rank}.csv")
+    assert main([command, "~/job", "--policy", "bfc"]) == 0
+    assert "rank1.csv" in capsys.readouterr().out
+    assert main([command, "~/job", "--stream"]) == 2
+    assert "not a whole job" in capsys.readouterr().err

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jitalloc.answers.explain.explanation import Rows
 from jitalloc.answers.messages.message import MessageExplanation, any_message, as_file, only_message
 from jitalloc.files.source import NotATrace, Source
+from jitalloc.support.arguments import is_folder
 
 if TYPE_CHECKING:
     from jitalloc.traces.trace import Trace
@@ -20,7 +21,7 @@ def trace_or_message(
     """
     given = as_file(given)
     is_file = hasattr(given, "read") and hasattr(given, "close") and not hasattr(given, "schema")
-    if not (is_file or (isinstance(given, str | os.PathLike) and not os.path.isdir(given))):
+    if not (is_file or (isinstance(given, str | os.PathLike) and not is_folder(given))):
         return given
     with Source(given) as source:
         if explanation := only_message(source, rows):

@@ -1,7 +1,6 @@
 """Turns a sweep's arguments into its runs. A run does not depend on which others there are."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from jitalloc.policies.registry import BUILT_IN, MODELS
 from jitalloc.policies.registry import policy as as_policy
 from jitalloc.replay.measures import Measures
 from jitalloc.replay.question import Question, as_capacity, ask
-from jitalloc.support.arguments import listed, whole_number
+from jitalloc.support.arguments import is_folder, listed, whole_number
 from jitalloc.traces.trace import Events
 from jitalloc.traces.workloads import Workload
 
@@ -90,8 +89,7 @@ def _named(traces: Any) -> dict[str, Question]:
     pairs = traces.items() if isinstance(traces, Mapping) else ((None, each) for each in traces)
     named: dict[str, Question] = {}
     for key, given in pairs:
-        is_folder = isinstance(given, str | os.PathLike) and os.path.isdir(given)
-        for inner, trace in read_traces(given).items() if is_folder else [(None, given)]:
+        for inner, trace in read_traces(given).items() if is_folder(given) else [(None, given)]:
             question = ask(trace).repeatable("sweep")
             parts = [str(part) for part in (key, inner) if part is not None]
             name = "/".join(parts) if parts else question.trace.origin.source

@@ -1,6 +1,5 @@
 """Replay traces under every combination of policies, settings and capacities."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from typing import Any
@@ -9,6 +8,7 @@ import jitalloc as ja
 from jitalloc.answers.sweep.columns import is_measure
 from jitalloc.cli import inputs, options
 from jitalloc.policies.settings import parse_pairs
+from jitalloc.support.arguments import is_folder
 from jitalloc.support.text import Answer, Reply, Section, Table
 from jitalloc.units import format_size
 
@@ -60,7 +60,7 @@ def run(arguments: Namespace) -> Answer:
 
 def _traces(arguments: Namespace) -> Any:
     """A list; or a dict by name, for a folder or for all of a file's devices."""
-    if arguments.device == "all" or any(map(os.path.isdir, arguments.file)):
+    if arguments.device == "all" or any(map(is_folder, arguments.file)):
         return inputs.read_job(arguments)
     return [inputs.read(arguments, file) for file in arguments.file]
 
