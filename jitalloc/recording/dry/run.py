@@ -96,7 +96,8 @@ def _allocator_settings() -> tuple[Recording | None, list[str]]:
                 settings = dict(policy(_ALLOCATOR, conf).given)
             except ArgumentError as error:
                 return None, [f"{variable} is set, and was ignored: {error}."]
-            return Recording(_ALLOCATOR, settings), [f"The environment has {variable}={conf}."]
+            recording = Recording(_ALLOCATOR, settings, missing="addresses and segments")
+            return recording, [f"The environment has {variable}={conf}."]
     return None, []
 
 

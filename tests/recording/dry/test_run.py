@@ -267,7 +267,9 @@ def test_allocator_settings_in_the_environment_are_followed_or_named(torch, monk
         torch.ones(2**20, device="cuda")
 
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    assert ja.simulate(traced(job)).policy.given == {"expandable_segments": True}
+    result = ja.simulate(traced(job))
+    assert result.policy.given == {"expandable_segments": True}
+    assert result.notes[-1].startswith("The environment has")
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
     assert "was ignored: backend:cudaMallocAsync" in traced(job).origin.notes[-1]
 
