@@ -118,7 +118,7 @@ def seconds_of(command, folder, cache):
 
 @pytest.mark.parametrize(
     ("command", "cold", "rounds"),
-    [("explain", True, 2), ("compare", True, 1), ("replay", False, 8), ("--help", False, 5)],
+    [("explain", True, 2), ("compare", True, 1), ("replay", False, 25), ("--help", False, 5)],
 )
 def test_a_command(report, shared, tmp_path, command, cold, rounds):
     path = shared / "traces/torch-snapshot/lm-small-midrun.pickle.gz"

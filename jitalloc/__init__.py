@@ -1,9 +1,11 @@
 """Replay allocation traces through exact, compiled models of real allocators.
 
-The public names are listed in `api.py`. They are imported on first use, so that a command that
-replays nothing does not wait for Numba.
+The public names are listed in `api.py`. Each is imported on first use, so that a program waits only
+for the parts that it needs, and one that replays nothing does not wait for Numba.
 """
 
+import dis
+import functools
 import importlib
 import importlib.util
 import threading
@@ -20,16 +22,30 @@ _IMPORTING = threading.RLock()
 wait_before_fork(_IMPORTING)
 
 
+@functools.cache
+def _modules() -> dict[str, str]:
+    """The module that `api.py` takes each name from, found without running its imports."""
+    spec: Any = importlib.util.find_spec(f"{__name__}.api")
+    modules, module = {}, ""
+    for instruction in dis.get_instructions(spec.loader.get_code(spec.name)):
+        if instruction.opname == "IMPORT_NAME":
+            module = instruction.argval
+        elif instruction.opname == "IMPORT_FROM":
+            modules[instruction.argval] = module
+    return modules
+
+
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return sorted(_modules())
     with _IMPORTING:
         if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
-        api = importlib.import_module(f"{__name__}.api")
-    if name != "__all__" and name not in api.__all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(api, name)
+        if name not in _modules():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(__import__(_modules()[name], fromlist=[name]), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return [*__getattr__("__all__"), "__version__"]
+    return [*_modules(), "__version__"]

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import jitalloc as ja
+from jitalloc import api
 from jitalloc.policies.registry import BUILT_IN
 from tests.conftest import ROOT
 from tests.processes import python
@@ -162,6 +163,19 @@ def test_importing_compiles_nothing_and_imports_nothing_heavy():
         "torch",
     }
     assert (compiled, heavy & set(modules)) == ("0", set())
+
+
+def test_the_names_loaded_on_first_use_are_those_of_the_api():
+    assert {name: getattr(ja, name) for name in ja.__all__} == {
+        name: getattr(api, name) for name in api.__all__
+    }
+
+
+def test_a_name_imports_only_the_parts_that_it_needs():
+    code = "import sys, jitalloc; jitalloc.simulate; print(*sys.modules)"
+    modules = set(python("-c", code).stdout.split())
+    assert "jitalloc.replay.run" in modules
+    assert not modules & {"jitalloc.pools", "jitalloc.memory", "jitalloc.answers.explain"}
 
 
 def test_every_error_is_ours_and_a_built_in():

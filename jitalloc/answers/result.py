@@ -1,20 +1,21 @@
-"""What a replay found."""
+"""What a replay found. Explanations and plots are imported only when they are asked for."""
 
 import functools
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitalloc.answers.explain.explain import Event, explain_outcome
-from jitalloc.answers.explain.explanation import Explanation
 from jitalloc.answers.memory_stats import memory_stats
-from jitalloc.answers.pictures import plots
 from jitalloc.replay.measures import Measured, Measures
 from jitalloc.replay.outcome import Outcome, replay
 from jitalloc.replay.question import Question
 from jitalloc.support.text import Answer, Section, Table
 from jitalloc.units import format_size
+
+if TYPE_CHECKING:
+    from jitalloc.answers.explain.explain import Event
+    from jitalloc.answers.explain.explanation import Explanation
 
 _NOT_FIGURES = ("setup", "timeline", "placements", "measured", "_question")
 _DERIVED = ("fits", "system_calls", "internal_fragmentation", "external_fragmentation")
@@ -72,15 +73,18 @@ class Result(Outcome, Answer):
         self._question.repeatable(f"{name}, unless simulate is given measure={name!r},")
         return replay(self.setup, measures=Measures(name)).measured
 
-    def explain(self, event: Event = None) -> Explanation:
+    def explain(self, event: "Event" = None) -> "Explanation":
         """Account for every reserved byte of this run at its failure, its peak, or an event."""
-        if event is None:
-            return self._explanation
-        return explain_outcome(self._question.repeatable("explain"), self, event)
+        return self._explanation if event is None else self._explain_at(event)
 
     @functools.cached_property
-    def _explanation(self) -> Explanation:
-        return explain_outcome(self._question.repeatable("explain"), self)
+    def _explanation(self) -> "Explanation":
+        return self._explain_at(None)
+
+    def _explain_at(self, event: "Event") -> "Explanation":
+        from jitalloc.answers.explain.explain import explain_outcome
+
+        return explain_outcome(self._question.repeatable("explain"), self, event)
 
     def memory_stats(self) -> dict[str, int]:
         """For `torch-caching`: the figures of `torch.cuda.memory_stats()`. It replays again."""
@@ -89,11 +93,15 @@ class Result(Outcome, Answer):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw requested, allocated and reserved bytes over time, and return Matplotlib's axes."""
+        from jitalloc.answers.pictures import plots
+
         plots.check_axes(ax)
         return plots.plot_timeline(self, ax)
 
-    def plot_segments(self, event: Event = None, ax: Any = None) -> Any:
+    def plot_segments(self, event: "Event" = None, ax: Any = None) -> Any:
         """Draw a map of the segments after an event: by default, the one that `explain` picks."""
+        from jitalloc.answers.pictures import plots
+
         plots.check_axes(ax)
         return plots.plot_segments(self, self.explain(event), ax)
 
