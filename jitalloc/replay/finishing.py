@@ -1,18 +1,22 @@
 """Takes a run to its end by the quickest way that gives the same figures."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from jitalloc.replay.run import Run, length_of
 from jitalloc.replay.skipping import finish_skipping
 from jitalloc.support.progress import progress
 from jitalloc.support.threads import cores, threads
+from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.cycle import cycle_of
 from jitalloc.traces.trace import Stream
 
 _HANDED_OVER = range(1 << 13, 1 << 23)
 """A shorter chunk is not worth another thread, and a longer one should show its progress."""
+_READ_AHEAD = 1 << 19
+"""The events that may wait for their replay, so that one slow chunk holds up neither thread."""
 
 
 def finish_for_figures(run: Run) -> Run:
@@ -38,17 +42,28 @@ def _has_spare_core() -> bool:
 
 def _while_reading(run: Run, advance: Callable[[int], None]) -> None:
     """Replay each chunk on another thread. A user's iterator is still read by the user's thread."""
+    pending: deque[Future[int]] = deque()
+
+    def wait(most: int) -> None:
+        while len(pending) > most:
+            advance(pending.popleft().result())
+
+    def read() -> Iterator[Chunk]:
+        try:
+            yield from run.setup.trace
+        except Exception:
+            wait(0)
+            if not run.stopped:  # or else one thread would not have read this far
+                raise
+
     with threads(1) as pool:
-        pending: Future[int] | None = None
-        for chunk in run.setup.trace:
-            if pending:
-                advance(pending.result())
-                pending = None
-            if run.stopped:
-                return
+        for chunk in read():
             if len(chunk) in _HANDED_OVER:
-                pending = pool.submit(run.consume, chunk)
+                pending.append(pool.submit(run.consume, chunk))
+                wait(max(_READ_AHEAD // len(chunk), 1))
             else:
+                wait(0)
                 run.consume(chunk, advance)
-        if pending:
-            advance(pending.result())
+            if run.stopped:
+                break
+        wait(0)

@@ -10,7 +10,7 @@ import jitalloc as ja
 from jitalloc import kit
 from jitalloc.policies.registry import MODELS
 from jitalloc.replay import finishing
-from jitalloc.replay.run import Run
+from jitalloc.replay.run import Run, Setup
 from tests.replay.test_skipping import figures
 
 
@@ -91,3 +91,18 @@ def test_a_users_policy_and_observer_draw_the_random_numbers_that_the_user_seede
     assert ja.simulate(stream, "random").state == expected
     seed()
     assert ja.simulate(stream, measure=observer).observed == expected
+
+
+def test_a_run_that_stops_at_a_failure_ignores_an_error_that_was_read_ahead():
+    trace, is_read = ja.workloads.steady(60_000).load(), threading.Event()
+
+    def chunks():
+        yield from in_chunks(trace, [20_000] * 3)
+        is_read.set()
+        raise KeyError("the database went away")
+
+    run = Run(Setup(ja.Stream(chunks), ja.policy("torch-caching"), 2**30))
+    run.heap.pause_on_failure = True
+    run.consume = lambda chunk: is_read.wait(60) and Run.consume(run, chunk)
+    first = ja.simulate(trace, "torch-caching", 2**30).failures[0]
+    assert finishing.finish_for_figures(run).events == first + 1
