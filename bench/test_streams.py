@@ -23,7 +23,7 @@ def test_reading_and_replaying_overlap(report, tmp_path, workload, source):
         lambda: ja.simulate(whole),
         lambda: collections.deque(stream, 0),
     )
-    rounds = [[best_of(call, 1) for call in calls] for _ in range(6)]
+    rounds = [[best_of(call, 1) for call in calls] for _ in range(12)]
     both, replaying, reading = map(min, zip(*rounds, strict=True))
     slower = "reading" if reading > replaying else "replaying"
     report(f"{workload} from {source}", ours=both, peer=max(replaying, reading), peer_name=slower)

@@ -9,6 +9,7 @@ from jitalloc.errors import JitallocError
 from jitalloc.files.source import ANY_RATIO_UP_TO, MAX_RATIO, Source
 from jitalloc.formats.protocol import Batch, Columns
 from jitalloc.formats.tables.batches import check_length, describe_batches, read_batches
+from jitalloc.support.threads import cores
 from jitalloc.traces.column_names import EVENT, find_columns, problem_with
 from jitalloc.traces.columns import OPTIONAL, Places
 from jitalloc.traces.origin import Origin
@@ -106,18 +107,20 @@ def _check_unpacked_size(source: Source, metadata: Any) -> None:
 
 
 def batches(source: Source) -> Iterator[Batch]:
-    return _begin(source)[1]
+    """For a stream, whose reader and replay each keep a core busy."""
+    return _begin(source, use_threads=cores() > 2)[1]
 
 
-def _begin(source: Source) -> tuple[Rows, Iterator[Batch]]:
+def _begin(source: Source, use_threads: bool = True) -> tuple[Rows, Iterator[Batch]]:
     with _opened(source) as file:
         header = file.schema_arrow.names
     positions = choose_columns(header, source.name)
     rows = Rows(header[positions["id"]])
-    return rows, _batches(source, [header[at] for at in sorted({*positions.values()})], rows)
+    names = [header[at] for at in sorted({*positions.values()})]
+    return rows, _batches(source, names, rows, use_threads)
 
 
-def _batches(source: Source, names: list[str], rows: Rows) -> Iterator[Batch]:
+def _batches(source: Source, names: list[str], rows: Rows, use_threads: bool) -> Iterator[Batch]:
     """`names` are the columns to read from a file that jitalloc did not write."""
     from jitalloc.traces.arrow import numpy_columns
 
@@ -125,7 +128,7 @@ def _batches(source: Source, names: list[str], rows: Rows) -> Iterator[Batch]:
         if ours := _is_ours(source, file):
             names = [name for name in COLUMNS if name in file.schema_arrow.names]
         first = 0
-        for batch in file.iter_batches(BATCH_EVENTS, columns=names):
+        for batch in file.iter_batches(BATCH_EVENTS, columns=names, use_threads=use_threads):
             batch.validate(full=True)
             places = _places(source, first)
             if ours:
