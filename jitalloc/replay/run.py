@@ -230,7 +230,10 @@ class Run:
     def _admit(self, chunk: Chunk) -> np.ndarray | None:
         """Make room for a chunk's slots and lanes, and return its lanes as the heap's rows."""
         heap, new = self.heap, chunk.links.lanes[len(self._lane_rows) :]
-        more = max(chunk.links.slots - heap.slots, 0)
+        slots = chunk.links.slots
+        if slots - heap.slots > len(chunk):  # it may be the start of a longer trace
+            slots = int(chunk.links.slot.max(initial=0)) + 1
+        more = max(slots - heap.slots, 0)
         heap.slots += more
         if heap.slots > heap.slot_rows or new:
             heap.make_room(blocks=more + more // 4, lanes=len(new))
