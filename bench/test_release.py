@@ -16,8 +16,8 @@ POLICIES = ("paddle-buddy", "paddle-auto-growth", "torch-caching")
 WORKLOADS = ("training", "steady")
 
 
-def timings(trace, call, figures):
-    """Times a call again and again. The arguments are expressions, for both sides to evaluate."""
+def timings(trace, call, figures, calls):
+    """Times a call, that many `calls` a turn. The others are expressions for both sides."""
     import time
 
     import jitalloc as ja
@@ -26,18 +26,19 @@ def timings(trace, call, figures):
     names["trace"], call = eval(trace, names), compile(call, "call", "eval")
     while True:
         began = time.perf_counter()
-        names["found"] = eval(call, names)
-        yield time.perf_counter() - began, eval(figures, names)
+        for _ in range(calls):
+            names["found"] = eval(call, names)
+        yield (time.perf_counter() - began) / calls, eval(figures, names)
 
 
 @pytest.fixture
 def beside(report):
-    def measure(what, trace, call, figures=None, rounds=15):
+    def measure(what, trace, call, figures=None, rounds=15, calls=1):
         figures = figures or (
             "[found.peak_allocated, found.peak_reserved, found.system_calls,"
             " found.timeline['reserved'].tolist()]"
         )
-        today, release = in_turns_with_release(timings, trace, call, figures, rounds=rounds)
+        today, release = in_turns_with_release(timings, trace, call, figures, calls, rounds=rounds)
         (ours, found), (theirs, released) = min(today), min(release)
         assert found == released
         report(what, ours=ours, peer=theirs, peer_name="the release")
@@ -98,13 +99,14 @@ def test_searches(beside, workload, policy):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_few_events(beside, policy):
     trace = "ja.workloads.steady(10).load()"
-    beside(f"Ten events under {policy}", trace, f"ja.simulate(trace, {policy!r})", rounds=500)
+    call = f"ja.simulate(trace, {policy!r})"
+    beside(f"Ten events under {policy}", trace, call, rounds=50, calls=50)
 
 
 def test_a_reproduction(beside, shared):
     trace = f"ja.read_trace({str(shared / 'traces/torch-snapshot/lm-train-midrun.pickle.gz')!r})"
     call, figures = "ja.simulate(trace, 'torch-caching')", "[str(found.policy), str(found.match)]"
-    beside("Reproducing lm-train-midrun", trace, call, figures, rounds=25)
+    beside("Reproducing lm-train-midrun", trace, call, figures, rounds=25, calls=3)
 
 
 def seconds_of(command, folder, cache):
