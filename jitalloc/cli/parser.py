@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     about = "Replay allocation traces through exact models of real allocators."
     parser = _Parser(prog="jitalloc", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"jitalloc {__version__}")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{name}")
         added = subparsers.add_parser(

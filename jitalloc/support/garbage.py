@@ -1,8 +1,11 @@
-"""Turns off Python's cycle collector during work that makes millions of lasting objects."""
+"""Holds back Python's cycle collector during work that makes many lasting objects."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
+
+_YOUNG_OBJECTS = 200_000
 
 
 @contextlib.contextmanager
@@ -15,3 +18,12 @@ def no_collections() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def collect_rarely() -> None:
+    """For the rest of the process, and not at all as it exits.
+
+    Visiting Numba's objects is otherwise a quarter of a small command's time.
+    """
+    gc.set_threshold(_YOUNG_OBJECTS)
+    atexit.register(gc.freeze)

@@ -5,6 +5,7 @@ import pytest
 
 import jitalloc as ja
 from jitalloc.cli import main
+from tests.processes import python
 from tests.traces.pytorch import import_torch
 
 ENDLESS = """
@@ -101,3 +102,10 @@ def test_a_failure_is_one_line_that_names_its_place(script, capsys, text, option
 def test_a_missing_script_is_named(capsys):
     assert main(["dry-run", "absent.py"]) == 2
     assert "absent.py is not a file" in capsys.readouterr().err
+
+
+def test_a_script_runs_under_the_usual_garbage_collector(script):
+    """Its timing decides when tensors in a cycle are freed."""
+    script.write_text("import gc; print(gc.get_threshold())")
+    ours = python("-m", "jitalloc", "dry-run", script).stderr
+    assert python(script).stdout in ours
