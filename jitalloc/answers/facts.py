@@ -167,7 +167,7 @@ class Largest(NamedTuple):
     at_peak: Mapping[str, int]
     """The bytes of every category there."""
     need_without: int | None
-    """The capacity in which a replay runs without that category; None if none was searched for."""
+    """The least capacity found without that category; None if none was searched for."""
     peak_without: int
     """The peak of live data without that category."""
     in_use: tuple[str, ...] = ()

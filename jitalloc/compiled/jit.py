@@ -14,7 +14,7 @@ import numpy as np
 import numpy.ma  # Numba imports it in a first call, where a fork would not wait for it
 from llvmlite import ir
 from numba import types
-from numba.core import event
+from numba.core import cgutils, event
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
@@ -263,6 +263,25 @@ def rarely(context: Any, builder: Any, condition: Any) -> Any:
 def out_of_line(context: Any, builder: Any) -> None:
     """Keep the calling kernel out of its callers, so that their hot paths stay small."""
     builder.function.attributes.add("noinline")
+
+
+@plainly(lambda address: np.int64(ctypes.c_int64.from_address(int(address)).value))
+@_instruction(types.int64)
+def word_at(context: Any, builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, _I64.as_pointer()))
+
+
+@plainly(lambda *arguments: ctypes.memmove(*map(int, arguments)))
+@_instruction(types.int64, types.int64, types.int64, returns=types.none)
+def copy_bytes(context: Any, builder: Any, to: Any, source: Any, size: Any) -> None:
+    pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in (to, source))
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@plainly(lambda address, size: ctypes.memset(int(address), 0, int(size)))
+@_instruction(types.int64, types.int64, returns=types.none)
+def clear_bytes(context: Any, builder: Any, address: Any, size: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(address, cgutils.voidptr_t), size, 0)
 
 
 @plainly(lambda address, *values: C_FUNCTION(int(address))(*values))

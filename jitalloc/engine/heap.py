@@ -34,7 +34,7 @@ LANDMARK = 1 << 31
 
 NODE_CELLS = 16
 """The cells in a node of a B-tree."""
-_MAX_HEIGHT = 32
+MAX_HEIGHT = 32
 
 LAST = (1 << 63) - 1
 """Sorts after every size, rank and address."""
@@ -47,6 +47,7 @@ RISING, DRIVER = 0, 1
 """How segments get addresses: each above the last, or as in `driver.py` on either side of
 `MIDDLE_ADDRESS`. A higher number is the seed of a driver that sometimes strays from its rule."""
 MAX_FAILURES = 100_000
+MAX_REFUSALS = 16
 TIMELINE_POINTS = 4096
 SPARE_ROWS = 256
 _MAX_ROWS = 1 << 32
@@ -177,6 +178,9 @@ class Heap(Struct):
     record = Column("event", int64)
 
     failures = Column("failure", int64)
+    refused_at = Column("refusal", int64)  # the first events that lowered `least_refused`
+    refused_below = Column("refusal", int64)  # what each lowered it to
+    spans = Column("span", int64)  # for `contents.py`
     timeline = Column("point", int64)  # requested, allocated and reserved, for each point
     observers = Column("observer", int64)  # for each, the address of its entry and of its state
 
@@ -185,36 +189,41 @@ class Heap(Struct):
     written = Column("guard", int64)  # the blocks that the present event has written
     owned = Column("guard", int64)  # for each block, its size when it was handed out, or 0
 
-    blocks = Counter()  # rows ever used, row 0 included
+    # The room in the tables, and addresses in this process.
     block_limit = Counter()  # past this, pause
     block_rows = Counter()
+    segment_rows = Counter()
+    cell_rows = Counter()
+    lane_rows = Counter()
+    slot_rows = Counter()
+    settings = Counter()  # the address of the policy's record
+    replay = Counter()  # the address of the policy's compiled loop
+    system = Counter()  # the address of a callback; 0 for the simulated system
+
+    # A copy of the heap has the counters from here on.
+    blocks = Counter()  # rows ever used, row 0 included
     spare_block = Counter()
     segments = Counter()
-    segment_rows = Counter()
     spare_segment_count = Counter()
     touched_count = Counter()
     cells = Counter()
-    cell_rows = Counter()
     spare_node = Counter()
     path_root = Counter()  # the tree that `path` leads down; NONE once a tree has changed shape
     lanes = Counter()
-    lane_rows = Counter()
     slots = Counter()
-    slot_rows = Counter()
     spare_slot = Counter()
     tickets = Counter()
     tables = Counter()
+    table_words = Counter()
 
-    settings = Counter()  # the address of the policy's record
-    replay = Counter()  # the address of the policy's compiled loop
     header = Counter()  # the bytes from a block's start to the user's pointer
     overlap = Counter()  # the bytes past a block's end that its owner may use
     alignment = Counter()  # of the wrapping AlignedAllocator; 0 without one
 
     capacity = Counter()
-    system = Counter()  # the address of a callback; 0 for the simulated system
-    agreed = Counter()  # its answer, which stays 0 if an interrupt cuts it short
+    agreed = Counter()  # the system's answer, which stays 0 if an interrupt cuts it short
     least_refused = Counter()  # the least capacity that would have changed one of its answers
+    refusals = Counter()
     follow_system = Counter()  # whether the system's addresses also order the blocks
     addresses = Counter()  # RISING, DRIVER or a seed
     gaps = Counter()
@@ -275,7 +284,8 @@ class Heap(Struct):
             "segment": _FIRST_ROWS,
             "slot": _FIRST_ROWS - SPARE_ROWS,
             "cell": (2 + SPARE_ROWS) * NODE_CELLS,
-            "level": _MAX_HEIGHT,
+            "level": MAX_HEIGHT,
+            "refusal": MAX_REFUSALS,
             "point": 3 * TIMELINE_POINTS,
             "pool": layout.pools,
             "word": layout.pools << (BIN_BITS - 6),
@@ -292,11 +302,8 @@ class Heap(Struct):
         self.check_policy: Callable[[Heap], None] | None = None  # the policy's own invariants
         self._set_aliases()
         if layout.tables:
-            self.tables, self.table_width[:], self.table_used[:] = (
-                len(layout.tables),
-                layout.tables,
-                1,
-            )
+            self.tables = len(layout.tables)
+            self.table_width[:], self.table_used[:] = layout.tables, 1
         self.failures = np.empty(MAX_FAILURES, int64)
         self.state[NONE] = INVALID
         self.capacity = NO_LIMIT if capacity is None else capacity
@@ -372,7 +379,8 @@ class Heap(Struct):
             return
         rows = np.where(least <= have, have, np.maximum(least, 2 * have))
         starts = np.cumsum(rows * widths) - rows * widths
-        data = np.zeros(rows @ widths, int64)
+        self.table_words = int(rows @ widths)
+        data = np.zeros(max(self.table_words, len(self.table_data)), int64)
         for old, new, words in zip(self.table_start, starts, have * widths, strict=True):
             data[new : new + words] = self.table_data[old : old + words]
         self.table_data, self.table_start, self.table_rows = data, starts, rows
@@ -432,8 +440,9 @@ class Heap(Struct):
 
     def peaks(self) -> tuple[int, int, int]:
         """The most bytes requested, allocated and reserved so far."""
-        levels = self.timeline[: 3 * self.point + 3].reshape(-1, 3).T.copy()
-        requested, allocated, reserved = levels.max(axis=1).tolist()
+        levels = self.timeline[: 3 * self.point + 3]
+        highs = levels.reshape(-1, 3).T.copy().max(axis=1) if self.point else levels
+        requested, allocated, reserved = highs.tolist()
         return requested, allocated, max(reserved, self.reserved)
 
 

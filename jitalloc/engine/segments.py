@@ -18,6 +18,7 @@ from jitalloc.engine.heap import (
     ADDRESS_LIMIT,
     FREE,
     HOLE,
+    MAX_REFUSALS,
     NONE,
     RISING,
     SEGMENT_ALIGNMENT,
@@ -47,7 +48,11 @@ def _agrees(heap: Heap, call: int, segment: int, size: int) -> bool:
 def _has_room(heap: Heap, size: int) -> bool:
     if heap.reserved + size <= heap.capacity:
         return True
-    heap.least_refused = min(heap.least_refused, heap.reserved + size)
+    if heap.reserved + size < heap.least_refused:
+        heap.least_refused, at = heap.reserved + size, heap.refusals
+        if at < MAX_REFUSALS:
+            heap.refused_at[at], heap.refused_below[at] = heap.event, heap.least_refused
+            heap.refusals += 1
     return False
 
 

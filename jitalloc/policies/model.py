@@ -1,6 +1,5 @@
 """What every allocator provides: its kernels, its settings and its traits."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -79,9 +78,10 @@ class Model:
     draws: ClassVar[bool] = False
     """Whether it uses `np.random` or `random`. Its setting `seed` then starts both."""
     _loops: ClassVar[dict[bool, Entry]]
+    _record_type: ClassVar[np.dtype | None]
 
     def __init_subclass__(cls) -> None:
-        cls._loops = {}
+        cls._loops, cls._record_type = {}, None
 
     def __init__(self, given: Mapping[str, Any] = MappingProxyType({})) -> None:
         """`given` has parsed values. Raises `ArgumentError` if they do not go together."""
@@ -89,16 +89,22 @@ class Model:
         self.validate()
 
     @classmethod
+    def record_type(cls) -> np.dtype:
+        """That of the kernels' record. All settings share it."""
+        if cls._record_type is None:
+            cls._record_type = as_record(cls().prepare(None)).dtype
+        return cls._record_type
+
+    @classmethod
     def loop(cls, guarded: bool = False) -> Entry:
         """The replay loop with this allocator's kernels in it. All settings share it."""
         if guarded not in cls._loops:
-            dtype = as_record(cls().prepare(None)).dtype
             kernels: Any = cls.start, cls.allocate, cls.free, cls.release, cls.resize
             if guarded:  # the arrays in the record need their indices checked too
                 kernels = [recompiled(function, boundscheck=True) for function in kernels]
             start, allocate, free, release, resize = kernels
             cls._loops[guarded] = loop_for(
-                dtype,
+                cls.record_type(),
                 start,
                 allocate,
                 free,
@@ -184,11 +190,8 @@ class Model:
 def as_record(fields: Mapping[str, Any]) -> np.ndarray:
     """One row with these fields. Everything but floats is stored as int64."""
     fields = fields or {"unused": 0}
-    formats = tuple(
-        (name, "i8") if isinstance(value, int) else (name, *_format_of(np.asarray(value)))
-        for name, value in fields.items()
-    )
-    return np.array([tuple(fields.values())], _record_type(formats))
+    formats = [(name, *_format_of(np.asarray(value))) for name, value in fields.items()]
+    return np.array([tuple(fields.values())], formats)
 
 
 def check_state(state: Mapping[str, Any], owner: str) -> None:
@@ -208,11 +211,6 @@ def check_state(state: Mapping[str, Any], owner: str) -> None:
 
 def _format_of(value: np.ndarray) -> tuple[str, tuple[int, ...]]:
     return "f8" if value.dtype.kind == "f" else "i8", value.shape
-
-
-@functools.lru_cache(maxsize=256)
-def _record_type(formats: tuple[Any, ...]) -> np.dtype:
-    return np.dtype(list(formats))
 
 
 def from_record(record: np.ndarray, names: Iterable[str]) -> dict[str, Any]:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from jitalloc.compiled.jit import compile_for_user
 from jitalloc.engine.heap import Heap, Rows
 from jitalloc.errors import unknown_name
-from jitalloc.policies.model import Model, as_record
+from jitalloc.policies.model import Model
 from jitalloc.policies.settings import ALIGNMENT, format_pairs
 from jitalloc.policies.traits import Platform
 
@@ -40,6 +42,8 @@ class Policy:
         self.model = kind(self.given)
         self.changed = {k: v for k, v in sorted(self.given.items()) if v != known[k].default}
         """The settings that differ from their defaults."""
+        changed = "".join(f", {name}={value!r}" for name, value in self.changed.items())
+        self._identity = f"policy({kind.name!r}{changed})"
 
     @property
     def name(self) -> str:
@@ -80,24 +84,29 @@ class Policy:
         return f"{self.name} {self.conf}".strip()
 
     def __repr__(self) -> str:
-        changed = "".join(f", {name}={value!r}" for name, value in self.changed.items())
-        return f"policy({self.name!r}{changed})"
+        return self._identity
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Policy) and repr(self) == repr(other)
+        return isinstance(other, Policy) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(self._identity)
 
     def compile(self, guarded: bool = False) -> Callable[[int], int]:
         """The replay loop. Threads cannot be interrupted while compiling, so call this first."""
         return compile_for_user(self.model.loop(guarded), f"policy {self.name}", "settings")
 
+    def record(self, capacity: int | None) -> np.ndarray:
+        """What the kernels get as `settings`, before the first event."""
+        return np.array(
+            [tuple(self.model.prepare(capacity).values()) or (0,)], self.model.record_type()
+        )
+
     def new_heap(self, capacity: int | None, rows: Rows | None = None) -> Heap:
         """An empty heap, ready for the loop that `compile` gives."""
         heap = Heap(capacity, *self.model.layout(), rows=rows)
         heap.check_policy = self.model.check
-        heap.settings_record = record = as_record(self.model.prepare(capacity))
+        heap.settings_record = record = self.record(capacity)
         heap.settings = record.ctypes.data
         heap.alignment = self.given.get("align") or 0
         return heap

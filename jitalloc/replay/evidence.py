@@ -107,17 +107,21 @@ class Evidence:
 
     def placed(self, policy: Policy) -> Policy:
         """The policy for a fresh start, with the orders of addresses that this platform gives."""
-        kind = type(policy.model), repr(policy.model.recorded())  # a sweep has many of each
-        if kind not in self._known_orders:
-            self._known_orders[kind] = self._orders(policy)
-        orders = self._known_orders[kind]
+        orders = self.orders(policy)
         platform = policy.platform._replace(on_gpu=self.platform.on_gpu, addresses=orders)
         return policy if platform == policy.platform else policy.on(platform)
 
-    def _orders(self, policy: Policy) -> tuple[int, ...]:
+    def orders(self, policy: Policy) -> tuple[int, ...]:
         """An allocator that goes by the age of its segments acts as if their addresses rose."""
         if not self.platform.on_gpu or self.platform.windows or self._addresses_rise:
             return (RISING,)
+        recorded = policy.model.recorded()
+        kind = type(policy.model), f"{recorded.guesses} {recorded.ties_by_address}"
+        if kind not in self._known_orders:  # a sweep has many policies of each kind
+            self._known_orders[kind] = self._orders(policy)
+        return self._known_orders[kind]
+
+    def _orders(self, policy: Policy) -> tuple[int, ...]:
         guesses = policy.model.recorded().guesses
         ties = {policy.replace(**guess).model.recorded().ties_by_address for guess in guesses}
         if len(ties) > 1 and self.is_of(policy) and self.is_repeatable:

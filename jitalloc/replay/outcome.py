@@ -62,12 +62,16 @@ class Outcome:
     @property
     def internal_fragmentation(self) -> float:
         """The share of the peak allocated that the peak requested leaves over."""
-        return 1 - self.peak_requested / self.peak_allocated if self.peak_allocated else 0.0
+        return unused_share(self.peak_requested, self.peak_allocated)
 
     @property
     def external_fragmentation(self) -> float:
         """The share of the peak reserved that the peak allocated leaves over."""
-        return 1 - self.peak_allocated / self.peak_reserved if self.peak_reserved else 0.0
+        return unused_share(self.peak_allocated, self.peak_reserved)
+
+
+def unused_share(used: int, whole: int) -> float:
+    return 1 - used / whole if whole else 0.0
 
 
 class Departure(Exception):

@@ -160,11 +160,8 @@ class Run:
             began = time.perf_counter()
             while heap.event < heap.end and not self.stopped:
                 self._advance()
-            if time.perf_counter() - began >= _SLICE_SECONDS:
-                self._slice = max(self._slice // 4, 1)
-            elif heap.event == self._slice:
-                self._slice = min(4 * self._slice, _LONGEST_SLICE)
             count = heap.event
+            self._adapt(began, count)
             columns = dict(zip(RECORD, table[:count].T, strict=True)) if record else {}
             self.events += count
             yield Slice(heap.first_event, chunk, slice(done, done + count), columns)
@@ -189,6 +186,13 @@ class Run:
             heap.lane_stream[lane], heap.lane_pool[lane] = stream, pool
             heap.lanes += 1
         return lane
+
+    def _adapt(self, began: float, events: int) -> None:
+        """Choose the next slice's length, after one of that many events."""
+        if time.perf_counter() - began >= _SLICE_SECONDS:
+            self._slice = max(self._slice // 4, 1)
+        elif events == self._slice:
+            self._slice = min(4 * self._slice, _LONGEST_SLICE)
 
     def _advance(self) -> None:
         """Replay until the slice ends or the heap pauses."""

@@ -13,7 +13,6 @@ from jitalloc.answers.explain.account import Account
 from jitalloc.answers.facts import LEAK, Contents, Fit, Largest, ModuleRow, SourceLine, Verdict
 from jitalloc.answers.search.capacity import Search
 from jitalloc.answers.search.fitting import MOST_SEARCHED
-from jitalloc.answers.search.safe import Runs
 from jitalloc.answers.search.trials import Trials
 from jitalloc.errors import OutOfMemory
 from jitalloc.formats import read_trace
@@ -148,8 +147,7 @@ def _largest(question: Question, blocks: Blocks) -> Largest | None:
     with suppress(OutOfMemory):
         if len(trace) <= MOST_SEARCHED:
             setup = Setup(rest.load(), question.what_if(resized=True), None)
-            search = Search(Trials([setup]), peak).bisect()
-            need = search.safe(Runs([setup])) if evidence.platform.on_gpu else search.capacity
+            need = Search(Trials([setup]), peak).bisect().capacity
     rows = blocks.live_at(evidence.live_peak.event)
     rows = rows[chosen[blocks.born[rows]] & (blocks.mark[rows] & Mark.OPTIMIZER != 0)]
     from_update = bool(2 * blocks.size[rows].sum() > sizes[name])

@@ -1,5 +1,6 @@
 """Turns a sweep's arguments into its runs. A run does not depend on which others there are."""
 
+import functools
 import itertools
 import math
 import re
@@ -13,7 +14,8 @@ import numpy as np
 
 from jitalloc.answers.search.choice import combinations
 from jitalloc.answers.sweep import MIN_CAPACITY, PERCENT, TYPES, setting_column
-from jitalloc.answers.sweep.jobs import Job, of_each
+from jitalloc.answers.sweep.identity import Job, record_of
+from jitalloc.answers.sweep.jobs import of_each
 from jitalloc.errors import ArgumentError, unknown_name
 from jitalloc.formats import is_one_trace, read_traces
 from jitalloc.policies.policy import Policy
@@ -85,13 +87,14 @@ class Grid:
         measured = self.traces if self._has_shares else []
         peaks = of_each(lambda trace: Evidence(trace).lower_bound, measured, workers)
         self.points: list[Point] = []
+        record = functools.cache(record_of)
         for number, (name, seed, _) in enumerate(seeded):
             for policy, resized, limit in cases[name]:
                 percent = None
                 if isinstance(limit, Fraction):
                     percent, limit = float(limit), _percent_of(peaks[number], limit, name)
                 searched = resized if MIN_CAPACITY in wanted else None
-                job = Job(number, policy, limit, measures, searched)
+                job = Job(number, policy, limit, measures, searched, record=record(policy, limit))
                 self.points.append(Point(name, seed, percent, job))
 
     def labels(self, point: Point) -> dict[str, Any]:
@@ -225,9 +228,14 @@ def _cases(
     """
     asked = question.about(policy)
     bases = [asked.what_if(resized=limit is not None) for limit in (0, *limits)]
-    own = [{k: v for k, v in change.items() if _own_name(policy, k)} for change in changes]
-    for resized, *varied in dict.fromkeys(tuple(b.replace(**each) for b in bases) for each in own):
-        yield from ((each, resized, limit) for each, limit in zip(varied, limits, strict=True))
+    own, seen = [key for key in changes[0] if _own_name(policy, key)], set()
+    distinct = dict.fromkeys(bases)
+    for change in changes:
+        made = {base: base.replace(**{key: change[key] for key in own}) for base in distinct}
+        resized, *varied = policies = tuple(made[base] for base in bases)
+        if policies not in seen:
+            seen.add(policies)
+            yield from ((each, resized, limit) for each, limit in zip(varied, limits, strict=True))
 
 
 def _cell(value: Any) -> Any:

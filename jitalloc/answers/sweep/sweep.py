@@ -8,7 +8,8 @@ from uuid import uuid4
 
 from jitalloc.answers.sweep import MIN_CAPACITY
 from jitalloc.answers.sweep.grid import Grid, Point
-from jitalloc.answers.sweep.jobs import DIGEST, Figures, digest_of, job_digest, of_each, run_key
+from jitalloc.answers.sweep.identity import digest_of, job_digest, run_key
+from jitalloc.answers.sweep.jobs import DIGEST, Figures, of_each
 from jitalloc.answers.sweep.workers import check_workers, outcomes
 from jitalloc.errors import ArgumentError
 from jitalloc.formats import TraceLike

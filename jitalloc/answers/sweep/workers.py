@@ -15,9 +15,11 @@ from uuid import uuid4
 
 from numba import cloudpickle
 
-from jitalloc.answers.sweep.jobs import Figures, Job, SharedTrace, failure, run_job
+from jitalloc.answers.sweep.identity import Job
+from jitalloc.answers.sweep.jobs import Figures, SharedTrace, failure, run_jobs
 from jitalloc.errors import ArgumentError, import_extra
 from jitalloc.policies.compiling import compile_side_by_side
+from jitalloc.replay.reruns import compile_batches
 from jitalloc.replay.run import length_of
 from jitalloc.support.threads import cores, threads
 from jitalloc.traces.trace import Events
@@ -28,6 +30,8 @@ _MOST_EVENTS = 10_000_000
 """The most events in a batch. They take about a second."""
 _BATCHES_A_WORKER = 4
 """With this many batches each, no worker waits long for the others at the end."""
+_MOST_TOGETHER = 2_000_000
+"""The most events in a thread's batch. Its rows are saved only once it has finished."""
 _WORKER_WAIT = 60
 """Seconds to wait for a Dask cluster to have a worker, as after it has lost one."""
 
@@ -63,6 +67,20 @@ def batches(traces: list[Events], jobs: list[Job], workers: int) -> Iterator[Bat
         yield batch
 
 
+def _for_threads(traces: list[SharedTrace], jobs: list[Job], workers: int) -> Iterator[Batch]:
+    """Each has plain jobs of one trace and one allocator, or else a single job."""
+
+    def kind(each: tuple[int, Job]) -> tuple[int, str, bool]:
+        return each[1].trace, each[1].policy.name, each[1].is_plain
+
+    most = -(-len(jobs) // (_BATCHES_A_WORKER * workers))
+    for (trace, _, is_plain), group in itertools.groupby(enumerate(jobs), kind):
+        own, shared = list(group), traces[trace]
+        fitting = _MOST_TOGETHER // len(shared.trace) if is_plain and shared.is_held else 1
+        step = max(min(fitting, most), 1)
+        yield from (Batch(own[at : at + step]) for at in range(0, len(own), step))
+
+
 def check_workers(executor: Any, workers: int | None) -> None:
     """Raise `ArgumentError` unless `outcomes` can use these."""
     if executor is not None and not hasattr(executor, "submit"):
@@ -83,10 +101,12 @@ def outcomes(
     shared = [SharedTrace(trace, runs[number]) for number, trace in enumerate(traces)]
     if executor is None:
         with threads(workers) as pool:
-            order = _in_order_of_compiling(jobs, min(int(workers or cores()), cores()))
-            yield from _on_threads(pool, shared, ((at, jobs[at]) for at in order), early)
+            count = int(workers or cores())
+            given = list(_for_threads(shared, jobs, count))
+            ordered = _in_order_of_compiling(given, min(count, cores()))
+            yield from _on_threads(pool, shared, ordered, early)
     elif isinstance(executor, futures.ThreadPoolExecutor):
-        yield from _on_threads(executor, shared, enumerate(jobs), early)
+        yield from _on_threads(executor, shared, _for_threads(shared, jobs, cores()), early)
     elif hasattr(executor, "scatter"):
         count = sum(executor.nthreads().values()) or cores()
         yield from _on_dask(executor, shared, batches(traces, jobs, count), early)
@@ -99,7 +119,12 @@ def _traces_of(batch: Batch, traces: list[SharedTrace]) -> dict[int, SharedTrace
 
 
 def _run_batch(traces: dict[int, SharedTrace], batch: Batch) -> list[Outcome]:
-    return [(number, run_job(traces[job.trace], job)) for number, job in batch.items()]
+    return list(_outcomes_of(traces, batch))
+
+
+def _outcomes_of(traces: dict[int, SharedTrace], batch: Batch) -> Iterator[Outcome]:
+    for trace, jobs in itertools.groupby(batch.items(), lambda each: each[1].trace):
+        yield from run_jobs(traces[trace], dict(jobs))
 
 
 def _watched(future: futures.Future[list[Outcome]], early: Report | None) -> Any:
@@ -142,29 +167,28 @@ def _gather(
                 yield number, failure(cause)
 
 
-def _in_order_of_compiling(jobs: list[Job], processes: int) -> Iterator[int]:
-    """The jobs' numbers. Those of the first trace each come once their own policy is compiled."""
-    first = {
-        number: job.policy.name for number, job in enumerate(jobs) if job.trace == jobs[0].trace
-    }
-    given: set[int] = set()
-    for ready in compile_side_by_side((job.policy for job in jobs), processes):
-        numbers = [number for number, name in first.items() if name == ready]
-        given.update(numbers)
-        yield from numbers
-    yield from (number for number in range(len(jobs)) if number not in given)
+def _in_order_of_compiling(given: list[Batch], processes: int) -> Iterator[Batch]:
+    """Those of the first trace each come once their own policy is compiled."""
+    left = {at: next(iter(batch.values())) for at, batch in enumerate(given)}
+    first = {at: job.policy.name for at, job in left.items() if job.trace == left[0].trace}
+    for ready in compile_side_by_side([job.policy for job in left.values()], processes):
+        for at in (at for at, name in first.items() if name == ready):
+            del left[at]
+            yield given[at]
+    yield from (given[at] for at in left)
 
 
 def _on_threads(
-    pool: Any, traces: list[SharedTrace], jobs: Iterable[tuple[int, Job]], early: Report | None
+    pool: Any, traces: list[SharedTrace], given: Iterable[Batch], early: Report | None
 ) -> Iterator[Outcome]:
     def submit(batch: Batch) -> Any:
-        [job] = batch.values()
         with contextlib.suppress(Exception):  # its run will report it
-            job.compile()
+            next(iter(batch.values())).compile()
+        if len(batch) > 1:
+            compile_batches()
         return _watched(pool.submit(_run_batch, _traces_of(batch, traces), batch), early)
 
-    return _gather(submit, ({number: job} for number, job in jobs), futures.as_completed, None)
+    return _gather(submit, given, futures.as_completed, None)
 
 
 @functools.lru_cache(maxsize=1)
@@ -219,10 +243,10 @@ def _unpack(data: bytes) -> _Opaque:
 def _run_opaque(traces: _Opaque, batch: _Opaque, topic: str | None) -> list[Outcome]:
     """With a `topic`, each outcome is also sent to the client at once, as an event."""
     worker, results = import_extra("distributed", "dask").get_worker(), []
-    for number, job in batch.content.items():
-        results.append((number, run_job(traces.content[job.trace], job)))
+    for outcome in _outcomes_of(traces.content, batch.content):
+        results.append(outcome)
         if topic:
-            worker.log_event(topic, json.dumps(results[-1]))
+            worker.log_event(topic, json.dumps(outcome))
     return results
 
 

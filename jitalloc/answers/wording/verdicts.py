@@ -248,7 +248,7 @@ def remedy(facts: Facts) -> str:
         ways = ["foreach=False in the optimizer, whose step makes them,", "a fused optimizer"]
     *others, last = filter(None, (_REMEDIES.get(w, (w,))[w in largest.in_use] for w in ways))
     usual = f"{', '.join(others)} or {last}"
-    gain = "With no {noun} at all, it would need {need_without}."
+    gain = "With no {noun} at all, it would need about {need_without}."
     if largest.need_without is None:
         gain = "With no {noun} at all, live data would peak at {peak_without}."
     is_fixed = lasting >= _MOSTLY * peak or (available is not None and lasting > available)
