@@ -5,6 +5,7 @@ bytes. To make or load one takes microseconds.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,8 +33,13 @@ class Contents(NamedTuple):
     settings: np.ndarray
 
 
+def compile_copies() -> Callable[[int, int, int], int]:
+    """Threads cannot be interrupted while compiling, so call this first."""
+    return _visit_heap.direct(3)
+
+
 def contents_of(heap: Heap) -> Contents:
-    visit = _visit_heap.direct(3)
+    visit = compile_copies()
     heap.spans = _spans(heap.layout)
     image = np.empty(visit(heap.pointer, 0, _MEASURE), np.uint8)
     visit(heap.pointer, image.ctypes.data, _SAVE)
@@ -48,7 +54,7 @@ def fill(heap: Heap, contents: Contents) -> None:
     for table in short:
         heap.grow(table, contents.rows[table])
     heap.spans = _spans(heap.layout)
-    _visit_heap.direct(3)(heap.pointer, contents.image.ctypes.data, _LOAD)
+    compile_copies()(heap.pointer, contents.image.ctypes.data, _LOAD)
     heap.settings_record.view(np.uint8)[:] = contents.settings.view(np.uint8)
     if short:
         heap.make_room()

@@ -435,7 +435,10 @@ class Heap(Struct):
         }
 
     def expect(self, events: int) -> None:
-        """Before the first event, give the timeline the stride that it would end with."""
+        """Before the first event, give the timeline the stride that it would end with.
+
+        With `NO_LIMIT` it has one point, which is quicker and still has the peaks.
+        """
         self.stride = self.point_end = 1 << (events // TIMELINE_POINTS).bit_length()
 
     def peaks(self) -> tuple[int, int, int]:

@@ -33,7 +33,15 @@ from jitalloc.kit import (
 )
 from jitalloc.policies.model import Layout, Model, Settings
 from jitalloc.policies.settings import flag
-from jitalloc.policies.traits import Controls, InArena, Perturbation, Platform, Pools, Recorded
+from jitalloc.policies.traits import (
+    Controls,
+    InArena,
+    Perturbation,
+    Platform,
+    Pools,
+    Recorded,
+    Shortcuts,
+)
 from jitalloc.units import MiB
 
 _UNIT, _PAGE, _PAGES = 512, 32 * MiB, 1 << 18
@@ -204,6 +212,15 @@ def _in_holes(heap: Heap, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return heap.size[rows] - (end - first) * _PAGE + idle, idle
 
 
+def _carried_state(heap: Heap) -> tuple[bytes, bytes]:
+    """The idle pages, and the order of the recent blocks' ages by their places in the segment."""
+    rows = heap.live_rows()
+    place = np.zeros(heap.blocks, np.int64)
+    place[rows] = np.arange(1, len(rows) + 1)
+    older = heap.block_data[2 * rows[heap.state[rows] == FREE] + _OLDER]
+    return heap.settings_record[0]["idle"].tobytes(), place[older].tobytes()
+
+
 class CudaAsync(Model):
     name = "cuda-async"
     environment = r"(?i)cuda_?malloc_?async"
@@ -238,6 +255,9 @@ class CudaAsync(Model):
 
     def pools(self) -> Pools:
         return Pools(segment_excess=_PAGE, in_holes=_in_holes)
+
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(_carried_state)
 
     def controls(self, platform: Platform) -> Controls:
         return Controls(costs={"allocator": _UNMEASURED})

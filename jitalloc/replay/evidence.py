@@ -15,6 +15,7 @@ from jitalloc.policies.registry import BUILT_IN, DEFAULT, MODELS
 from jitalloc.policies.traits import Platform
 from jitalloc.replay.altered import Muted, numbered
 from jitalloc.replay.bound import Peak, held_peak, live_peak
+from jitalloc.replay.measures import Measures
 from jitalloc.replay.outcome import Departure, Outcome, replay
 from jitalloc.replay.reproduction import is_exact, reproduce
 from jitalloc.replay.run import length_of
@@ -233,6 +234,15 @@ class Evidence:
             return reproduce(self.trace, self.policy, None)
         except Inconsistent:
             return None
+
+    def reproduce(
+        self, policy: Policy, capacity: int | None, record: bool, measures: Measures
+    ) -> Outcome:
+        """A replay from the recorded start. The plain one then serves as `reproduction` too."""
+        outcome = reproduce(self.trace, policy, capacity, record, measures)
+        if policy == self.policy and capacity is None and not record:
+            vars(self).setdefault("reproduction", outcome)
+        return outcome
 
     def is_of(self, policy: Policy) -> bool:
         """Whether this is the allocator that made the trace, whatever its settings."""

@@ -194,8 +194,9 @@ def _skip(run: Run, period: list[Chunk], events: int, advance: Callable[[int], N
     heap, first = run.heap, run.events
     means = run.states[MEANS].copy() if MEANS in run.states else None
     before = {name: getattr(heap, name) for name in _TOTALS}
-    records = (piece.record for chunk in period for piece in run.feed(chunk, record=True))
-    highs = np.hstack([[record[f"high_{name}"] for name in LEVELS] for record in records])
+    is_drawn = heap.stride < events  # else the timeline's one point has the peaks already
+    records = (piece.record for chunk in period for piece in run.feed(chunk, record=is_drawn))
+    highs = [np.array([record[f"high_{name}"] for name in LEVELS]) for record in records if record]
     length, run.skipped_from = run.events - first, run.events
     times = (events - run.events) // length
 
@@ -206,7 +207,8 @@ def _skip(run: Run, period: list[Chunk], events: int, advance: Callable[[int], N
         heap.failures[heap.failure_count :][:count] = failed[at] + (lap + 1) * length
     for name, value in before.items():
         setattr(heap, name, min(getattr(heap, name) + times * (getattr(heap, name) - value), LAST))
-    _draw(heap, highs, run.events, run.events + times * length)
+    if is_drawn:
+        _draw(heap, np.hstack(highs), run.events, run.events + times * length)
     if means is not None:
         MEANS.repeat(run.states[MEANS], means, times)
     run.events += times * length

@@ -11,7 +11,7 @@ from jitalloc.policies.registry import policy as as_policy
 from jitalloc.replay.evidence import NO_HISTORY, NOTHING_RECORDED, Evidence
 from jitalloc.replay.measures import NO_MEASURES, Measures
 from jitalloc.replay.outcome import Outcome, replay
-from jitalloc.replay.reproduction import is_exact, reproduce
+from jitalloc.replay.reproduction import is_exact
 from jitalloc.replay.run import Setup
 from jitalloc.replay.start import Inconsistent
 from jitalloc.support.arguments import is_folder
@@ -209,7 +209,7 @@ class Question:
         is_fresh = self.start == "fresh" or (self.start == "auto" and is_muted and self.memory)
         if not is_fresh and not (obstacle := evidence.obstacle(policy, self.capacity)):
             try:
-                return reproduce(self.trace, policy, self.capacity, record, measures)
+                return evidence.reproduce(policy, self.capacity, record, measures)
             except Inconsistent as error:
                 obstacle = str(error)
         if self.start == "recorded":

@@ -8,8 +8,8 @@ import numpy as np
 
 from jitalloc.compiled.jit import call_entry, entry
 from jitalloc.compiled.struct import Column, Counter, Struct, pointer_as
-from jitalloc.engine.contents import Contents, contents_of, fill, load
-from jitalloc.engine.heap import HEAP, LAST, NO_LIMIT
+from jitalloc.engine.contents import Contents, compile_copies, contents_of, fill, load
+from jitalloc.engine.heap import HEAP, NO_LIMIT
 from jitalloc.replay.run import Run, Setup
 from jitalloc.support.progress import check_cancelled
 from jitalloc.traces.origin import UNKNOWN
@@ -59,7 +59,7 @@ class Reruns(Run):
         assert isinstance(trace, Trace)
         self.length = len(trace)
         self._load(trace, self._admit(trace), slice(self.length), record=False)
-        heap.stride = heap.point_end = LAST
+        heap.expect(NO_LIMIT)
         heap.pause_on_failure = pause_on_failure
         self._empty = contents_of(heap)
 
@@ -106,6 +106,7 @@ class Reruns(Run):
 
 def compile_batches() -> None:
     """Threads cannot be interrupted while compiling, so call this first."""
+    compile_copies()
     _run_batch.direct(2)
 
 

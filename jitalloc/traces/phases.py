@@ -2,6 +2,7 @@
 
 import enum
 import re
+import weakref
 from functools import cache, reduce
 from itertools import pairwise
 from operator import or_
@@ -77,6 +78,7 @@ _TECHNIQUES = {
     "fusion": r"torch/_inductor/|liger_kernel/",
 }
 """Ways to save memory, and patterns for a stack that shows one, written with a frame a line."""
+_KNOWN: weakref.WeakKeyDictionary[Origin, np.ndarray] = weakref.WeakKeyDictionary()
 
 
 def techniques(origin: Origin) -> tuple[str, ...]:
@@ -88,7 +90,15 @@ def techniques(origin: Origin) -> tuple[str, ...]:
 
 def stack_marks(origin: Origin) -> np.ndarray:
     """The `Mark` of each of the origin's stacks."""
-    of_frame = cache(_frame_mark)
+    if origin not in _KNOWN:
+        _KNOWN[origin] = _stack_marks(origin)
+        _KNOWN[origin].flags.writeable = False
+    return _KNOWN[origin]
+
+
+def _stack_marks(origin: Origin) -> np.ndarray:
+    of_text = cache(_text_mark)
+    of_frame = cache(lambda frame: of_text(_text(frame)))
     marks = np.zeros(len(origin.stacks), np.int64)
     move_line = np.zeros(len(origin.stacks), np.int64)
     for number, stack in enumerate(origin.stacks):
@@ -118,8 +128,7 @@ def _text(frame: Frame) -> str:
     return frame.filename.replace("\\", "/") + "|" + frame.name
 
 
-def _frame_mark(frame: Frame) -> Mark:
-    text = _text(frame)
+def _text_mark(text: str) -> Mark:
     return Mark(sum(mark for mark, pattern in _PATTERNS.items() if pattern.search(text)))
 
 

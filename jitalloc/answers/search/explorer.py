@@ -10,6 +10,7 @@ from jitalloc.answers.search.choice import choose, neighbours, runners_up
 from jitalloc.answers.search.perturbed import perturbed, without_own_mappings
 from jitalloc.answers.search.safe import Runs
 from jitalloc.answers.search.trials import Trial, Trials
+from jitalloc.engine.contents import compile_copies
 from jitalloc.errors import OutOfMemory
 from jitalloc.policies.policy import Policy
 from jitalloc.policies.registry import policy as as_policy
@@ -43,7 +44,6 @@ class Explorer:
         self._demands, self._bound = demands(question, base), bound_of(question)
         self._largest = max(largest_request(setup.trace) for setup in self._demands)
         self._controls = base.model.controls(base.platform)
-        self._unavailable = self._controls.unavailable.keys()
         self._variants: list[Setup] = []
         """The perturbed replays, if the objective needs them."""
         if objective == "held":
@@ -66,6 +66,7 @@ class Explorer:
         base, policies, searches = self._base, self._policies, self._searches
         with progress("tuning", None) as advance, threads(workers) as pool:
             base.compile()
+            compile_copies()
             fitted = self._fitted() if grid is None else {}
             untried = [base, *(neighbours(base, self._fixed, fitted) if grid is None else grid)]
             for rival in self._rivals() if grid is None else ():
@@ -80,29 +81,33 @@ class Explorer:
                 if grid is None:
                     untried = list(neighbours(self._best(), self._fixed, fitted))
             while not self._variants and (named := self._named_and_unsettled()):
-                self._settle(named)
-                advance(1)
+                list(counted(pool.map(self._settle, named), advance))
         return list(map(self._if_shown, self._candidates()))
 
     def _rivals(self) -> list[Policy]:
         """Other allocators. One is judged by all its perturbed replays, or it is not offered."""
-        evidence, base = self._evidence, self._base
-        on_one_stream = self._on_gpu and not any(map(evidence.has_column, ("stream", "pool")))
-        is_judged = self._variants or (on_one_stream and self._objective == "capacity")
-        names = self._controls.rivals if is_judged and self._fixed <= self._unavailable else ()
-        if base.model.limit(None) is not None:  # which the other would not keep to
+        base, controls = self._base, self._controls
+        on_one_stream = not any(map(self._evidence.has_column, ("stream", "pool")))
+        is_sized = self._on_gpu and on_one_stream and self._objective == "capacity"
+        # Another allocator would keep neither to a fixed setting nor to a limit.
+        is_free = self._fixed <= controls.unavailable.keys() and base.model.limit(None) is None
+        if not (is_free and (is_sized or self._variants)):
             return []
-        return [as_policy(name).on(base.platform._replace(other_settings=())) for name in names]
+        platform = base.platform._replace(other_settings=())
+        rivals = [as_policy(name).on(platform) for name in controls.rivals]
+        if is_sized and rivals:  # one that fails in all that the present one reserves cannot win
+            roomy = Trials(self._demands)(None).peak_reserved
+            rivals = [rival for rival in rivals if Trials(self._setups(rival))(roomy).ran]
+        return rivals
 
-    def _named_and_unsettled(self) -> Policy | None:
-        """The next candidate that the answer would name, and that needs the full search."""
+    def _named_and_unsettled(self) -> list[Policy]:
+        """The candidates that the answer would name, and that need the full search."""
         candidates, base = self._candidates(), self._base
         best = choose(candidates, base, self._objective)
         others = runners_up(candidates, best, base, self._objective) if self._on_gpu else {}
         named = [self._policies[p] for p in (base, *(c.policy for c in (best, *others.values())))]
-        if self._on_gpu and len(self._settled) >= _MOST_SETTLED:
-            return None
-        return next((p for p in named if self._searches[p] and p not in self._settled), None)
+        wanted = [p for p in dict.fromkeys(named) if self._searches[p] and p not in self._settled]
+        return wanted[: _MOST_SETTLED - len(self._settled)] if self._on_gpu else wanted
 
     def _settle(self, policy: Policy) -> None:
         """Search as `min_capacity` does."""

@@ -124,6 +124,7 @@ class Trials:
         if not isinstance(setup.trace, Trace):
             run = Run(replace(setup, policy=policy, capacity=capacity))
             run.heap.pause_on_failure = True
+            run.heap.expect(NO_LIMIT)
             return finish_for_figures(run)
         if number not in self._shared:
             self._shared[number] = _Shared(replace(setup, policy=policy, capacity=capacity))

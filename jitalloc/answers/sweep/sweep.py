@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from jitalloc.answers.sweep import MIN_CAPACITY
-from jitalloc.answers.sweep.grid import Grid, Point
+from jitalloc.answers.sweep.grid import Grid
 from jitalloc.answers.sweep.identity import digest_of, job_digest, run_key
 from jitalloc.answers.sweep.jobs import DIGEST, Figures, of_each
 from jitalloc.answers.sweep.workers import check_workers, outcomes
@@ -69,33 +69,34 @@ def sweep(
     else:
         contents = [uuid4().hex for _ in grid.traces]
     keys = keys_of(contents)
-    waiting: dict[str, list[Point]] = defaultdict(list)
-    for point, key in zip(grid.points, keys, strict=True):
+    labels = list(map(grid.labels, grid.points))
+    waiting: dict[str, list[int]] = defaultdict(list)
+    for row, (point, key) in enumerate(zip(grid.points, keys, strict=True)):
         if figures := table.finished(key):
             figures |= {MIN_CAPACITY: figures.get(MIN_CAPACITY)} if point.job.searched else {}
-            table.add(grid.labels(point), key, figures)
+            table.add(labels[row], key, figures)
         else:
-            waiting[key].append(point)
+            waiting[key].append(row)
     runs = list(waiting.items())
-    work = [points[0].job for _, points in runs]
+    work = [grid.points[rows[0]].job for _, rows in runs]
     if not output:
         for number in {job.trace: number for number, job in enumerate(work)}.values():
             work[number] = work[number]._replace(identifies=True)
 
     def add(number: int, figures: Figures) -> None:
-        key, points = runs[number]
+        key, rows = runs[number]
         if DIGEST in figures:
             contents[work[number].trace] = figures.pop(DIGEST)
-        for point in points:
-            table.add(grid.labels(point), key, figures)
+        for row in rows:
+            table.add(labels[row], key, figures)
 
     with table.saving() as check_saves, progress("sweeping", len(work)) as advance:
         for outcome in outcomes(grid.traces, work, executor, workers, add if output else None):
             add(*outcome)
             check_saves()
             advance(1)
-    rows = table.select(zip(map(grid.labels, grid.points), keys, strict=True))
-    return rows.set_column(rows.column_names.index("run"), "run", [keys_of(contents)])
+    result = table.select(zip(labels, keys, strict=True))
+    return result.set_column(result.column_names.index("run"), "run", [keys_of(contents)])
 
 
 def compare(

@@ -43,8 +43,8 @@ class SweepTable:
     def add(self, labels: Mapping[str, Any], run: str, figures: Mapping[str, Any]) -> None:
         """Any thread may call this. It waits for no file."""
         row = {**dict.fromkeys(FIGURES), **labels, **figures, "run": run}
-        if self._rows.get(_id_of(row)) != row:
-            self._rows[_id_of(row)] = row
+        if self._rows.get(key := _id_of(row)) != row:
+            self._rows[key] = row
             self._changed = True
 
     @contextlib.contextmanager

@@ -78,8 +78,7 @@ def test_each_tuned_candidate_runs_in_its_capacity(rule, device):
 
 @pytest.mark.parametrize("name", ["undeclared", "declared"])
 def test_with_random_numbers_the_least_capacity_is_that_of_the_seed(name, monkeypatch):
-    monkeypatch.setattr(trials, "_LEAST_SPACING", 20)
-    monkeypatch.setattr(trials, "_SPACING_PER_BLOCK", 0)
+    monkeypatch.setattr(trials, "_LEAST_SPACING", -(10**6))
     policies = [ja.policy(name, rule=RANDOM, seed=seed) for seed in range(3)]
     found = [ja.min_capacity(steady(0), policy) for policy in policies]
     assert len(set(found)) == 3
@@ -90,8 +89,7 @@ def test_with_random_numbers_the_least_capacity_is_that_of_the_seed(name, monkey
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_declaration_adds_the_proof_and_keeps_the_answer(seed, monkeypatch):
-    monkeypatch.setattr(trials, "_LEAST_SPACING", 20)
-    monkeypatch.setattr(trials, "_SPACING_PER_BLOCK", 0)
+    monkeypatch.setattr(trials, "_LEAST_SPACING", -(10**6))
     trace = steady(seed)
     sizes = range(trace.summary().peak // 512 * 512, 10**7, 512)
     least = next(size for size in sizes if runs(trace, "declared", size))

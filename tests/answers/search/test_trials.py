@@ -26,10 +26,9 @@ def fresh_trial(trace, policy, capacity):
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN_NAMES if name != "bfc"])
 def test_a_run_from_a_copied_heap_equals_a_run_from_the_start(name, monkeypatch):
-    monkeypatch.setattr(trials, "_LEAST_SPACING", 50)
-    monkeypatch.setattr(trials, "_SPACING_PER_BLOCK", 0)
-    resumed, fill = [], trials.fill
-    monkeypatch.setattr(trials, "fill", lambda *arguments: resumed.append(fill(*arguments)))
+    monkeypatch.setattr(trials, "_LEAST_SPACING", -(10**6))
+    copied, copy = [], trials.contents_of
+    monkeypatch.setattr(trials, "contents_of", lambda heap: copied.append(heap.event) or copy(heap))
     trace = ja.workloads.steady(4000, live=60, sizes=(256, 64 * MiB)).load()
     policy = ja.policy(name)
     unconstrained = ja.simulate(trace, policy)
@@ -39,7 +38,7 @@ def test_a_run_from_a_copied_heap_equals_a_run_from_the_start(name, monkeypatch)
     trial = trials.Trials([Setup(trace, policy, None)])
     for capacity in [None, *capacities.tolist()]:
         assert trial(capacity)[1:] == fresh_trial(trace, policy, capacity)
-    assert resumed
+    assert max(copied) > 0
 
 
 @njit
@@ -55,8 +54,7 @@ def pad_at_random(heap, settings, size, lane):
 
 
 def test_a_policy_with_seeded_random_numbers_runs_in_its_least_capacity(monkeypatch):
-    monkeypatch.setattr(trials, "_LEAST_SPACING", 50)
-    monkeypatch.setattr(trials, "_SPACING_PER_BLOCK", 0)
+    monkeypatch.setattr(trials, "_LEAST_SPACING", -(10**6))
     monkeypatch.setitem(MODELS, "random", None)
     ja.register_policy("random", pad_at_random, start=seed)
     for number in range(4):

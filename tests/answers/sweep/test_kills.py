@@ -9,10 +9,12 @@ import pyarrow.parquet
 import pytest
 
 import jitalloc as ja
-from jitalloc.answers.sweep import jobs, table, workers
+from jitalloc.answers.sweep import jobs, table
 from tests.conftest import absent
 from tests.events import trace_of
 from tests.processes import python
+
+pytestmark = pytest.mark.usefixtures("no_batches")
 
 PAIR = {"op": ["alloc", "free"], "id": [0, 0], "size": [1, 0]}
 
@@ -57,14 +59,14 @@ def executor(request):
 
 
 def test_rows_are_saved_during_a_long_run_of_the_same_batch(executor, tmp_path, monkeypatch):
-    path, seen, run = tmp_path / "runs.parquet", [], workers.run_job
+    path, seen, run = tmp_path / "runs.parquet", [], jobs.run_job
 
     def slowly(shared, job):
         if job.capacity == 3:
             seen.append(comes_true(lambda: rows_in(path) >= 3))
         return run(shared, job)
 
-    monkeypatch.setattr(workers, "run_job", slowly)
+    monkeypatch.setattr(jobs, "run_job", slowly)
     ja.sweep(trace_of("a=1"), "bfc", range(40), executor=executor, workers=1, output=path)
     assert (seen, rows_in(path)) == ([True], 40)
     assert [each.name for each in tmp_path.iterdir()] == [path.name]
@@ -72,14 +74,15 @@ def test_rows_are_saved_during_a_long_run_of_the_same_batch(executor, tmp_path, 
 
 KILLED = """
 import os, signal, time, pyarrow.parquet, jitalloc as ja
-from jitalloc.answers.sweep import workers
-def run(shared, job, run=workers.run_job):
+from jitalloc.answers.sweep import jobs
+jobs.Job.is_plain = False
+def run(shared, job, run=jobs.run_job):
     for _ in range(3000 * (job.capacity == 3)):
         if pyarrow.parquet.read_table("runs.parquet").num_rows == 3:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.01)
     return run(shared, job)
-workers.run_job = run
+jobs.run_job = run
 ja.sweep(ja.Trace(["alloc"], [0], [1]), "bfc", range(5), workers=1, output="runs.parquet")
 """
 
@@ -87,16 +90,16 @@ ja.sweep(ja.Trace(["alloc"], [0], [1]), "bfc", range(5), workers=1, output="runs
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 def test_a_sweep_that_was_killed_resumes_after_its_finished_rows(tmp_path, monkeypatch):
     python("-c", KILLED, cwd=tmp_path, status=-signal.SIGKILL)
-    ran, run, trace = [], workers.run_job, ja.Trace(["alloc"], [0], [1])
+    ran, run, trace = [], jobs.run_job, ja.Trace(["alloc"], [0], [1])
     expected = ja.sweep(trace, "bfc", range(5)).drop("seconds")
-    monkeypatch.setattr(workers, "run_job", lambda s, job: ran.append(job.capacity) or run(s, job))
+    monkeypatch.setattr(jobs, "run_job", lambda s, job: ran.append(job.capacity) or run(s, job))
     resumed = ja.sweep(trace, "bfc", range(5), output=tmp_path / "runs.parquet")
     assert sorted(ran) == [3, 4]
     assert resumed.drop("seconds").equals(expected)
 
 
 def test_a_save_that_fails_stops_the_sweep(tmp_path, monkeypatch):
-    failed, run = threading.Event(), workers.run_job
+    failed, run = threading.Event(), jobs.run_job
 
     def write(path, rows):
         if rows:
@@ -108,7 +111,7 @@ def test_a_save_that_fails_stops_the_sweep(tmp_path, monkeypatch):
         return run(shared, job)
 
     monkeypatch.setattr(table, "write_rows", write)
-    monkeypatch.setattr(workers, "run_job", run_after_the_failure)
+    monkeypatch.setattr(jobs, "run_job", run_after_the_failure)
     with pytest.raises(ja.FileError, match="full"):
         ja.sweep(trace_of("a=1"), "bfc", range(100), output=tmp_path / "runs.csv")
 

@@ -10,7 +10,7 @@ from numba import njit
 
 import jitalloc as ja
 from jitalloc import kit
-from jitalloc.answers.sweep import workers
+from jitalloc.answers.sweep import jobs, workers
 from jitalloc.cli import main
 from jitalloc.policies import bfc
 from jitalloc.policies.registry import MODELS
@@ -29,8 +29,8 @@ def saved(path):
     return (pyarrow.csv.read_csv if path.suffix == ".csv" else pyarrow.parquet.read_table)(path)
 
 
-def test_an_interrupted_sweep_resumes_from_its_file(name, tmp_path, monkeypatch):
-    ran, run = [], workers.run_job
+def test_an_interrupted_sweep_resumes_from_its_file(name, tmp_path, monkeypatch, no_batches):
+    ran, run = [], jobs.run_job
 
     def counted(trace, job):
         ran.append(job.capacity)
@@ -40,7 +40,7 @@ def test_an_interrupted_sweep_resumes_from_its_file(name, tmp_path, monkeypatch)
 
     arguments = {"=cmd|x": TRACE}, "bfc", [2**20, 2**28, 2**30]
     expected = ja.sweep(*arguments).drop(["run", "seconds"])
-    monkeypatch.setattr(workers, "run_job", counted)
+    monkeypatch.setattr(jobs, "run_job", counted)
     monkeypatch.setattr(workers.futures, "as_completed", iter)
     with pytest.raises(KeyboardInterrupt):
         ja.sweep(*arguments, output=tmp_path / name, workers=1)
@@ -153,7 +153,7 @@ def test_rows_and_columns_that_a_user_has_added_are_kept(name, tmp_path):
 
 def test_an_output_that_cannot_be_written_is_refused_before_any_run(tmp_path, monkeypatch):
     ran = []
-    monkeypatch.setattr(workers, "run_job", lambda trace, job: ran.append(job))
+    monkeypatch.setattr(jobs, "run_job", lambda trace, job: ran.append(job))
     (tmp_path / "folder.csv").mkdir()
     for path in (tmp_path / "folder.csv", tmp_path / "missing" / "runs.csv"):
         with pytest.raises(ja.FileError, match="cannot write"):

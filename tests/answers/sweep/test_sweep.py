@@ -51,7 +51,7 @@ def test_compare_takes_every_policy_when_asked():
 
 
 def test_the_default_policies_are_the_first_releases_the_traces_own_and_the_users(monkeypatch):
-    monkeypatch.setattr(workers, "run_job", lambda trace, job: {})
+    monkeypatch.setattr(jobs, "run_job", lambda trace, job: {})
     monkeypatch.setattr(jobs.Job, "compile", lambda job: None)
     for name in set(MODELS) - set(BUILT_IN_NAMES):
         monkeypatch.delitem(MODELS, name)
