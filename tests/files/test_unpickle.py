@@ -12,10 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jitalloc.errors import TraceError
+from jitalloc.files.source import Source
 from jitalloc.files.unpickle import load_plain
+from jitalloc.formats import read_trace
 from tests.formats.snapshot.writer import (
     Job,
     MiB,
+    as_lists,
+    contents,
     entry,
     read_bytes,
     segment,
@@ -29,13 +33,14 @@ PLAIN = st.recursive(
 
 
 def load(data):
-    return load_plain(io.BytesIO(data), "run.pickle")
+    return as_lists(load_plain(io.BytesIO(data), "run.pickle"))
 
 
 @given(PLAIN, st.integers(2, 5))
 def test_plain_data_loads_as_it_was_saved(data, protocol):
-    assert load(pickle.dumps(data, protocol)) == data
-    assert load(pickletools.optimize(pickle.dumps([data, data], protocol))) == [data, data]
+    expected = as_lists(data)
+    assert load(pickle.dumps(data, protocol)) == expected
+    assert load(pickletools.optimize(pickle.dumps([data, data], protocol))) == [expected] * 2
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
@@ -80,11 +85,55 @@ def test_every_truncation_is_refused():
         b"\x8c\x01\xff.",
         b"\x8f.",
         b".",
+        b"(.",
+        b"(\x94N.",
+        b"}(Nu.",
+        b")Na.",
+        b"\x80\x06N.",
+        b"\x95" + struct.pack("<Q", 9) + b"N.",  # the frame is cut short
     ],
 )
 def test_misplaced_opcodes_are_refused(body):
     with pytest.raises(TraceError, match="damaged"):
         load(b"\x80\x04" + body)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_integers_keep_their_value_at_every_width(protocol):
+    numbers = [sign * 2**bits + near for bits in range(72) for sign in (1, -1) for near in (-1, 0)]
+    assert load(pickle.dumps(numbers, protocol)) == numbers
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(["a", "ab", "é", 1, "a" * 9]), PLAIN), max_size=5))
+def test_a_column_has_each_rows_value(rows):
+    rows = [*rows, dict.fromkeys(map(str, range(2500))) | {"ab": 7}, {"a": 1}, *rows]
+    items = load_plain(io.BytesIO(pickle.dumps(rows)), "run.pickle")
+    for key in ("a", "ab", "é", "a" * 9, "b"):
+        expected = as_lists([row.get(key, "none") for row in rows])
+        assert as_lists(items.column(key).values("none")) == expected
+        values, index = items.column(key).distinct()
+        assert as_lists([values.values("none")[at] for at in index]) == expected
+
+
+def test_the_last_of_two_values_for_a_key_holds():
+    row = b"}(\x8c\x01aK\x01\x8c\x01aK\x02\x8c\x01bK\x03u\x8c\x01bK\x04s"
+    items = load_plain(io.BytesIO(b"\x80\x04]" + row + b"a."), "run.pickle")
+    assert [items.column(key).values(None) for key in "ab"] == [[2], [4]]
+
+
+def test_a_wide_dictionary_that_a_list_has_many_times_is_searched_once():
+    wide = dict.fromkeys(range(200_000)) | entry("snapshot", 0, 0)
+    assert len(read_bytes(pickle.dumps({"device_traces": [[wide, dict(wide)] * 100_000]}))) == 0
+
+
+def test_every_real_snapshot_reads_as_python_loads_it(shared):
+    paths = [*shared.glob("traces/torch-snapshot/*"), *shared.glob("gpu/**/*.pickle*")]
+    assert len(paths) > 50
+    for path in paths:
+        with Source(path) as source:
+            data = source.read()
+        loaded = pickle.loads(data)
+        assert contents(read_bytes(data)) == contents(read_trace(loaded)), path
 
 
 def itself():

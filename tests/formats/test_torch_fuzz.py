@@ -5,6 +5,7 @@ For a longer run: `python -m tests.formats.test_torch_fuzz KIND SECONDS`.
 
 import contextlib
 import copy
+import io
 import itertools
 import json
 import pickle
@@ -16,11 +17,15 @@ import warnings
 import pytest
 
 from jitalloc.errors import TraceError
+from jitalloc.files.unpickle import load_plain
+from jitalloc.formats import read_trace
 from tests.formats.profiles import memory, paddle_memory, profile, span
 from tests.formats.snapshot.writer import (
     BASE,
     Job,
     MiB,
+    as_lists,
+    contents,
     entry,
     oom,
     page,
@@ -120,8 +125,25 @@ def read_damaged(kind, seed):
         file = change_bytes(file, rng)
     with warnings.catch_warnings(), contextlib.suppress(TraceError):
         warnings.simplefilter("error")
-        return bool(repr(read_bytes(file)).encode())
+        trace = read_bytes(file)
+        assert kind != "pickle" or agrees_with_python(file, trace)
+        return bool(repr(trace).encode())
     return False
+
+
+def agrees_with_python(file, trace):
+    """It is safe to load a pickle that gave a trace. Text that nothing reads may be damaged."""
+    scanned = load_plain(io.BytesIO(file), "fuzzed")
+    try:
+        loaded = pickle.loads(file)
+    except UnicodeDecodeError:
+        return True
+    with contextlib.suppress(RecursionError):  # a container may now hold itself
+        assert repr(as_lists(scanned)) == repr(as_lists(loaded))
+    try:
+        return contents(trace) == contents(read_trace(loaded))
+    except TraceError:
+        return False
 
 
 @pytest.mark.parametrize("kind", KINDS)

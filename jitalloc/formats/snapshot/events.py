@@ -52,7 +52,7 @@ class EventTable:
                 "entry": release_entry,
                 "op": OP_RELEASE,
                 "pool": release_pool,
-                "stack": self._stacks_of(release_entry),
+                "stack": snapshot.stacks_of(release_entry),
             },
             {
                 "entry": ooms,
@@ -61,7 +61,7 @@ class EventTable:
                 "size": entries.size[ooms],
                 "stream": entries.stream[ooms],
                 "pool": pool[ooms],
-                "stack": self._stacks_of(ooms),
+                "stack": snapshot.stacks_of(ooms),
             },
             {
                 "entry": np.where(lives.allocated == UNKNOWN, _BEFORE, lives.allocated),
@@ -101,15 +101,11 @@ class EventTable:
         step[timed] = number_steps(self._snapshot.marks, time[timed])
         return step
 
-    def _stacks_of(self, entries: np.ndarray) -> list[int]:
-        frames = self._snapshot.entries.records.some(entries).values("frames")
-        return self._snapshot.stacks.numbers(frames)
-
     def _stacks_of_blocks(self, lives: Lifetimes) -> np.ndarray:
         snapshot, stack = self._snapshot, np.zeros(len(lives.allocated), np.int64)
         new = np.flatnonzero(lives.allocated != UNKNOWN)
         new = new[np.argsort(lives.allocated[new])]  # in the order in which they lie in memory
-        stack[new] = self._stacks_of(lives.allocated[new])
+        stack[new] = snapshot.stacks_of(lives.allocated[new])
         old = lives.allocated == UNKNOWN
         kept = np.flatnonzero(old & (lives.final != UNKNOWN))
         stack[kept] = [snapshot.stacks.number(snapshot.blocks.frames[i]) for i in lives.final[kept]]
@@ -119,8 +115,8 @@ class EventTable:
         paired = new[(lives.freed[new] != UNKNOWN) & (stack[new] != 0)][:_SAMPLE]
         if len(gone) and len(paired):
             pairs = zip(lives.freed[paired], stack[paired], strict=True)
-            if all(snapshot.stacks.number(snapshot.entries.frames(i)) == own for i, own in pairs):
-                stack[gone] = self._stacks_of(lives.freed[gone])
+            if all(snapshot.stacks_of(np.array([i]))[0] == own for i, own in pairs):
+                stack[gone] = snapshot.stacks_of(lives.freed[gone])
         return stack
 
     def _delays(self, lives: Lifetimes) -> np.ndarray:

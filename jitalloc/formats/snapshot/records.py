@@ -2,15 +2,17 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from jitalloc.errors import TraceError
+from jitalloc.files.unpickle import NOT_A_DICTIONARY, Items
 from jitalloc.traces.columns import as_int64
 from jitalloc.units import MAX_SIZE, format_size
 
+LISTS = list | tuple | Items
 MAX_ADDRESS = 2**63 - 2 * MAX_SIZE
 """So that adding a size cannot overflow. Addresses from 2**63 up, as on XPU, become negative."""
 
@@ -32,7 +34,7 @@ class Records:
         return TraceError(f"{self.place(int(row))}: {problem}")
 
     def refuse(self, bad: Any, problem: str) -> None:
-        if np.any(bad):
+        if np.count_nonzero(bad):
             raise self.error(int(np.argmax(bad)), problem)
 
     def values(self, key: str, default: Any = None) -> list[Any]:
@@ -41,6 +43,10 @@ class Records:
         except TypeError:
             row = next(i for i, row in enumerate(self.rows) if not isinstance(row, dict))
             raise self.error(row, "it is not a dictionary") from None
+
+    def distinct(self, key: str) -> tuple[list[Any], np.ndarray]:
+        """A column's values in order, less any that are known to repeat, and each row's index."""
+        return self.values(key), np.arange(len(self))
 
     def integers(self, key: str, default: int | None = None) -> np.ndarray:
         """A column that is required unless it has a default. Unsigned values keep their bits."""
@@ -68,7 +74,44 @@ class Records:
 
     def codes(self, key: str, known: dict[str, int], other: int) -> np.ndarray:
         """A column of text as numbers."""
-        values = self.values(key)
+        values, index = self.distinct(key)
         if set(map(type, values)) - {str}:
-            self.refuse([not isinstance(value, str) for value in values], f"{key} is not text")
-        return np.frombuffer(bytearray(map(known.get, values, repeat(other))), np.uint8)
+            is_text = np.array([isinstance(value, str) for value in values])
+            self.refuse(~is_text[index], f"{key} is not text")
+        return np.frombuffer(bytearray(map(known.get, values, repeat(other))), np.uint8)[index]
+
+
+class _PickledRecords(Records):
+    """Its columns come straight from a pickle's cells."""
+
+    rows: Items
+
+    def some(self, rows: np.ndarray) -> Records:
+        return records_of(self.rows.of(self.rows.cells[rows]), lambda i: self.place(rows[i]))
+
+    def values(self, key: str, default: Any = None) -> list[Any]:
+        return self._column(key).values(default)
+
+    def distinct(self, key: str) -> tuple[list[Any], np.ndarray]:
+        values, index = self._column(key).distinct()
+        return values.values(None), index
+
+    def integers(self, key: str, default: int | None = None) -> np.ndarray:
+        numbers = self._column(key).integers(default)
+        return super().integers(key, default) if numbers is None else numbers
+
+    def _column(self, key: str) -> Items:
+        column = self.rows.column(key)
+        self.refuse(column.cells == NOT_A_DICTIONARY, "it is not a dictionary")
+        return column
+
+
+def records_of(rows: Sequence[Any], place: Callable[[int], str]) -> Records:
+    return (_PickledRecords if isinstance(rows, Items) else Records)(rows, place)
+
+
+def joined(lists: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    filled = [each for each in lists if isinstance(each, Items)]
+    if not filled:
+        return list(chain.from_iterable(lists))
+    return filled[0].of(np.concatenate([each.cells for each in filled]))

@@ -45,10 +45,7 @@ class _Classifier:
     def __init__(self, snapshot: Snapshot, rewound: Rewound, settings: Settings) -> None:
         self._entries, self._stacks = snapshot.entries, snapshot.stacks
         self._rewound, self._settings = rewound, settings
-        self._in_empty_cache = cache(self._names_empty_cache)
-
-    def _stack(self, entry: int) -> int:
-        return self._stacks.number(self._entries.frames(entry))
+        self._stacks_of, self._in_empty_cache = snapshot.stacks_of, cache(self._names_empty_cache)
 
     def _names_empty_cache(self, stack: int) -> bool:
         names = (frame.name for frame in self._stacks.stacks[stack])
@@ -59,7 +56,7 @@ class _Classifier:
         rows = np.flatnonzero(action[calls] >= SEGMENT_FREE)
         if not len(rows):
             return []
-        stacks = [self._stack(entry) for entry in calls[rows].tolist()]
+        stacks = self._stacks_of(calls[rows]).tolist()
         named = np.array([self._in_empty_cache(stack) for stack in stacks])
         cuts = np.flatnonzero((np.diff(calls[rows]) > 1) | (named[1:] != named[:-1])) + 1
         firsts, lasts = np.append(0, cuts), np.append(cuts, len(rows)) - 1
@@ -86,8 +83,8 @@ class _Classifier:
             return True
         if self._entries.action[run.cause] == OOM:
             return False
-        framed = run.stack and self._stack(run.cause)
-        same_call = run.stack == self._stack(run.cause) if framed else None
+        of_cause = run.stack and int(self._stacks_of(np.array([run.cause]))[0])
+        same_call = run.stack == of_cause if of_cause else None
         given = -self._rewound.change[run.calls]
         ordinary = self._entries.action[self._rewound.calls[run.calls.start]] == SEGMENT_FREE
         collects = "garbage_collection_threshold" in self._settings.changed

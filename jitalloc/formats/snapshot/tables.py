@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from jitalloc.errors import TraceError
 from jitalloc.files.source import NotATrace
 from jitalloc.formats.devices import Activity, NoEvents
-from jitalloc.formats.snapshot.records import Records
+from jitalloc.formats.snapshot.records import LISTS, Records, joined, records_of
 from jitalloc.formats.snapshot.stacks import StackNumbers
 from jitalloc.formats.steps import TimeRange, marks_a_step
 from jitalloc.traces.origin import SEGMENT, UNKNOWN
@@ -20,7 +19,6 @@ from jitalloc.traces.tables.owners import CPU, device_name
 
 MAX_DEVICES = 1024
 HOST_NOT_READ = "The snapshot also has the host's pinned memory, which is not read."
-_SEQUENCES = (list, tuple)
 _NO_HISTORY = Records((), str), np.zeros(0, np.uint8)
 
 ALLOC, OOM, FREE_REQUESTED, FREE, SEGMENT_ALLOC, MAP, SEGMENT_FREE, UNMAP, REMARK, OTHER = range(10)
@@ -58,9 +56,6 @@ class Entries(NamedTuple):
     """`UNKNOWN` where the entry does not say."""
     time: np.ndarray
 
-    def frames(self, entry: int) -> Any:
-        return self.records.rows[entry].get("frames")
-
 
 class Blocks(NamedTuple):
     """The blocks in use when the snapshot was taken."""
@@ -93,17 +88,22 @@ class Snapshot:
     notes: list[str]
     repairs: Counter[str] = field(default_factory=Counter)
 
+    def stacks_of(self, entries: np.ndarray) -> np.ndarray:
+        """The number of each entry's stack. New stacks are numbered in this order."""
+        frames, index = self.entries.records.some(entries).distinct("frames")
+        return np.fromiter(map(self.stacks.number, frames), np.int64)[index]
+
 
 class Contents:
     """A whole snapshot, sorted by device."""
 
     def __init__(self, data: Any, source: str) -> None:
-        if isinstance(data, list | tuple) and (not data or any(map(_is_segment, data))):
+        if isinstance(data, LISTS) and (not data or any(map(_is_segment, data))):
             data = {"segments": data}
         if not isinstance(data, Mapping) or not ("segments" in data or "device_traces" in data):
             raise NotATrace(f"{source}: it is not a PyTorch snapshot: it has no segments")
         self._data, self._source = data, source
-        self._segments = Records(_list(data, "segments", source), _places(f"{source}, segment"))
+        self._segments = records_of(_list(data, "segments", source), _places(f"{source}, segment"))
         self._owner = owner = self._segments.integers("device", 0)
         self._segments.refuse(
             (owner < 0) | (owner >= MAX_DEVICES), "device is not a device's index"
@@ -176,7 +176,7 @@ def _places(kind: str) -> Callable[[int], str]:
 
 def _list(data: Mapping[str, Any], key: str, source: str) -> Sequence[Any]:
     value = data.get(key)
-    if not isinstance(value, list | tuple | None):
+    if not isinstance(value, LISTS | None):
         raise TraceError(f"{source}: {key} is not a list")
     return value or ()
 
@@ -184,7 +184,7 @@ def _list(data: Mapping[str, Any], key: str, source: str) -> Sequence[Any]:
 def _are_distinct_lists(lists: Sequence[Any]) -> bool:
     """A pickle can name one long list many times over, at two bytes a time."""
     filled = [id(each) for each in lists if each]
-    return all(isinstance(each, list | tuple) for each in lists) and len({*filled}) == len(filled)
+    return all(isinstance(each, LISTS) for each in lists) and len({*filled}) == len(filled)
 
 
 def _device_traces(lists: Sequence[Any], source: str) -> list[Records]:
@@ -192,7 +192,9 @@ def _device_traces(lists: Sequence[Any], source: str) -> list[Records]:
         raise TraceError(f"{source}: it has more than the limit of {MAX_DEVICES:,} devices")
     if not _are_distinct_lists(lists):
         raise TraceError(f"{source}: device_traces must hold a list of its own for each device")
-    return [Records(rows, _places(f"{source}, device {i}, entry")) for i, rows in enumerate(lists)]
+    return [
+        records_of(rows, _places(f"{source}, device {i}, entry")) for i, rows in enumerate(lists)
+    ]
 
 
 def _number_streams(*tables: Records) -> list[np.ndarray]:
@@ -201,20 +203,21 @@ def _number_streams(*tables: Records) -> list[np.ndarray]:
     return [np.searchsorted(known, column) for column in handles]
 
 
-def _number_pools(*columns: list[Any]) -> list[np.ndarray]:
-    private = sorted(set(chain(*columns)) - {None, (0, 0)})
+def _number_pools(*columns: tuple[list[Any], np.ndarray]) -> list[np.ndarray]:
+    private = sorted({pair for ids, _ in columns for pair in ids} - {None, (0, 0)})
     numbers = {None: UNKNOWN, (0, 0): 0} | {pair: n for n, pair in enumerate(private, start=1)}
-    return [np.fromiter(map(numbers.__getitem__, ids), np.int64) for ids in columns]
+    return [np.fromiter(map(numbers.__getitem__, ids), np.int64)[index] for ids, index in columns]
 
 
-def _pool_ids(table: Records, key: str) -> list[Any]:
-    ids = table.values(key)
-    for row, pair in enumerate(ids):
-        if type(pair) in _SEQUENCES and len(pair) == 2 and type(pair[0]) is type(pair[1]) is int:
-            ids[row] = tuple(pair)
+def _pool_ids(table: Records, key: str) -> tuple[list[Any], np.ndarray]:
+    """As `Records.distinct` gives them, with each pair as a tuple."""
+    ids, index = table.distinct(key)
+    for at, pair in enumerate(ids):
+        if isinstance(pair, LISTS) and len(pair) == 2 and type(pair[0]) is type(pair[1]) is int:
+            ids[at] = tuple(pair)
         elif pair is not None:
-            raise table.error(row, f"{key} is not a pair of numbers")
-    return ids
+            table.refuse(index == at, f"{key} is not a pair of numbers")
+    return ids, index
 
 
 def _entries(trace: Records, action: np.ndarray, stream: np.ndarray, pool: np.ndarray) -> Entries:
@@ -248,8 +251,8 @@ def _blocks(records: Records, segments: np.ndarray) -> Blocks:
     counts = np.array([len(each) for each in lists], np.int64)
     segment = np.repeat(np.arange(len(lists)), counts)
     first = (np.cumsum(counts) - counts)[segment]
-    blocks = Records(
-        list(chain.from_iterable(lists)),
+    blocks = records_of(
+        joined(lists),
         lambda row: f"{records.place(segment[row])}, block {row - first[row]}",
     )
     size, state = blocks.sizes("size"), blocks.codes("state", _STATES, _NO_STATE)
@@ -267,9 +270,9 @@ def _blocks(records: Records, segments: np.ndarray) -> Blocks:
     if len(overlaps):
         raise blocks.error(overlaps[0], "it overlaps the next block")
 
-    asked = Records(
-        [_request(blocks.rows[row]) for row in live.tolist()], lambda row: blocks.place(live[row])
-    )
+    asked = blocks.some(live)
+    if any(asked.distinct("history")[0]):
+        asked = Records(list(map(_request, asked.rows)), asked.place)
     requested = asked.sizes("requested_size", 0)
     requested = np.where((requested > 0) & (requested <= size[live]), requested, size[live])
     pending = state[live] == _PENDING
@@ -278,12 +281,12 @@ def _blocks(records: Records, segments: np.ndarray) -> Blocks:
     )
 
 
-def _request(block: dict[str, Any]) -> dict[str, Any]:
+def _request(block: Mapping[str, Any]) -> dict[str, Any]:
     """The oldest snapshots keep a block's request and stack in its `history`."""
     history = block.get("history")
-    if isinstance(history, list | tuple) and history and isinstance(history[0], dict):
+    if isinstance(history, LISTS) and history and isinstance(history[0], Mapping):
         return {"requested_size": history[0].get("real_size"), "frames": history[0].get("frames")}
-    return block
+    return {key: block.get(key) for key in ("requested_size", "frames")}
 
 
 def step_marks(annotations: Sequence[Any], source: str) -> list[TimeRange]:
@@ -291,7 +294,7 @@ def step_marks(annotations: Sequence[Any], source: str) -> list[TimeRange]:
 
     An annotation's device is only the current one, so every device of the file gets all marks.
     """
-    records = Records(annotations, lambda row: f"{source}, annotation {row}")
+    records = records_of(annotations, lambda row: f"{source}, annotation {row}")
     records = records.some(np.flatnonzero([*map(marks_a_step, records.values("name"))]))
     times = records.integers("time_us", UNKNOWN).tolist()
     starts: dict[str, list[float]] = defaultdict(list)

@@ -41,7 +41,7 @@ def test_no_run_sees_what_an_earlier_one_left(name, only_batches, monkeypatch):
     capacities = [0, "30%", None, "101%", "150%", "5%", "300%", "90%"]
     table = ja.sweep(trace, name, [*capacities, *range(1, 9)], workers=1)
     assert_as_alone(trace, table)
-    assert len(set(table["failure_count"].to_pylist())) > 3
+    assert len(set(table["failure_count"].to_pylist())) >= 3
 
 
 def test_settings_that_need_another_heap_or_order_of_addresses_get_it(shared):

@@ -5,9 +5,11 @@ import io
 import json
 import pickle
 import random
+from collections.abc import Mapping
 
 import numpy as np
 
+from jitalloc.files.unpickle import Items
 from jitalloc.formats import read_trace
 
 MiB = 1 << 20
@@ -68,6 +70,13 @@ def page(data):
 
 def read_bytes(data, device=None):
     return read_trace(io.BytesIO(data), device)
+
+
+def as_lists(value):
+    """Plain data, or what `load_plain` makes of it, with lists and dictionaries throughout."""
+    if isinstance(value, Mapping):
+        return {key: as_lists(item) for key, item in value.items()}
+    return list(map(as_lists, value)) if isinstance(value, list | tuple | Items) else value
 
 
 def contents(trace):
