@@ -65,12 +65,14 @@ def dry_run(arguments: Namespace) -> Answer:
     card = card_to_imitate(arguments.card, arguments.capacity)
     if arguments.output:
         check_trace_path(arguments.output, arguments.force)
+
+    def load_the_engine() -> None:
+        str(ja.explain(ja.workloads.training(100).load(), policy, "T4"))
+
     trace = trace_script(
         arguments.file,
         arguments.passed,
-        lambda: str(
-            ja.explain(ja.workloads.training(100).load(), policy, "T4")
-        ),  # loads the engine
+        load_the_engine,
         steps=arguments.steps,
         workspace=arguments.workspace,
         card=card.name,

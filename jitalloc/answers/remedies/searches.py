@@ -10,6 +10,7 @@ from typing import Any
 from jitalloc.answers.remedies.trials import Arguments, Edits, Search, Trial
 from jitalloc.recording.dry.remedies import edits
 from jitalloc.recording.dry.remedies.edits import Edit, Survey
+from jitalloc.recording.dry.settings import conf_variable
 
 _GPUS = (1, 2, 4, *range(8, 65, 8), 96, 128, 192, 256, 512, 1024)
 _LEAST_GAIN = 0.02
@@ -34,10 +35,7 @@ class Planner:
         trains, has_model = survey.flops > 0 or bool(survey.optimizer), survey.model is not None
         smaller = {n: shlex.join(arguments.with_batch(n)) for n in range(batch - 1, 0, -1)}
         if not settings.get("expandable_segments"):
-            conf = os.environ.get(
-                "PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", "")
-            )
-            self.doses.append([edits.expandable_segments(conf)])
+            self.doses.append([edits.expandable_segments(os.environ.get(conf_variable(), ""))])
         if smaller:
             self.others.append([edits.smaller_batch(*each) for each in smaller.items()])
         if smaller and trains:

@@ -83,6 +83,7 @@ class EventTable:
         entry = joined("entry")
         order = np.argsort(entry, kind="stable")
         self._entry = entry[order]
+        self._before = np.searchsorted(self._entry, np.arange(_BEFORE, len(entries.action) + 1))
         names = ("op", "id", "size", "stream", "pool", "stack")
         self.columns = {name: joined(name)[order] for name in names}
         self.columns["address"] = joined("address", UNKNOWN)[order]
@@ -93,7 +94,7 @@ class EventTable:
 
     def before(self, entries: np.ndarray) -> np.ndarray:
         """The number of events that come before each entry."""
-        return np.searchsorted(self._entry, entries)
+        return self._before[entries - _BEFORE]
 
     def _steps(self) -> np.ndarray:
         time = np.maximum.accumulate(self.columns["time"])  # threads' clocks differ a little

@@ -17,6 +17,7 @@ import numpy as np
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE, OP_RELEASE
 from jitalloc.errors import StateError
 from jitalloc.recording.dry.modules import Modules, Name
+from jitalloc.recording.dry.patches import identity
 from jitalloc.recording.dry.queues import DEFAULT_STREAM, Queues
 from jitalloc.support.arguments import whole_number
 from jitalloc.support.text import count_of
@@ -100,7 +101,7 @@ def call_site() -> tuple[int, ...]:
     site: list[int] = []
     frame = inspect.currentframe()
     while frame:
-        site += id(frame.f_code), frame.f_lasti
+        site += identity(frame.f_code), frame.f_lasti
         frame = frame.f_back
     return tuple(site)
 
@@ -174,7 +175,7 @@ class Log:
         self._stacks: dict[Stack, int] = {(): 0}
         self._stack_numbers: dict[tuple[object, ...], int] = {}
         self._code: list[CodeType] = []
-        """Keeps alive the code objects whose `id` is in a key of `_stack_numbers`."""
+        """Keeps alive the code objects whose identity is in a key of `_stack_numbers`."""
 
     @property
     def is_empty(self) -> bool:

@@ -7,6 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
+identity = object.__hash__
+"""Like `id`, which is several times slower here since it calls the file guard's audit hook."""
+
 
 class Patches(ExitStack):
     """Leaving it undoes every replacement."""

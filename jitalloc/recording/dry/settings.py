@@ -11,10 +11,15 @@ ALLOCATOR = "torch-caching"
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
+def conf_variable() -> str:
+    """The variable whose settings PyTorch takes; empty if none is set."""
+    return next(filter(os.environ.get, _VARIABLES), "")
+
+
 def allocator_settings(log: Log) -> tuple[Recording | None, list[str]]:
     """The settings, and notes on them. A script may have set the environment itself."""
     name, settings, notes = ALLOCATOR, {}, []
-    if variable := next(filter(os.environ.get, _VARIABLES), None):
+    if variable := conf_variable():
         try:
             chosen = policy(ALLOCATOR, os.environ[variable])
             name, settings = chosen.name, dict(chosen.given)

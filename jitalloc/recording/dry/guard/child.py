@@ -1,5 +1,7 @@
 """A dry run of a script in a process of its own, which the kernel keeps from changing files."""
 
+import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -8,7 +10,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from importlib import _bootstrap
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,6 +30,8 @@ from jitalloc.recording.dry.remedies.edits import Edit, Survey
 from jitalloc.recording.dry.script import run_script
 from jitalloc.recording.recorder import import_torch
 from jitalloc.support.garbage import collect_as_usual, no_collections
+from jitalloc.traces.origin import Frame
+from jitalloc.traces.stacks import is_own
 from jitalloc.traces.trace import Trace
 
 _OUTPUT, _ERRORS = 1, 2
@@ -63,9 +68,9 @@ class Child(ExitStack):
         super().__init__()
         self._path = path
         self._status: int | None = None
-        with no_collections():  # once, and not in each child
-            import_torch("dry_run")
-            importlib.import_module("jitalloc.recording.dry.imitation")
+        if edited:  # once, and not in each of many children
+            _import_torch()
+            gc.unfreeze()
         with ExitStack() as folders:
             self._answer = Path(folders.enter_context(scratch_folder()), "answer")
             caches = folders.enter_context(download_caches())
@@ -116,15 +121,14 @@ def _run_and_exit(
             sys.stderr = open(_ERRORS, "w", closefd=False)  # noqa: SIM115
         os.dup2(_ERRORS, _OUTPUT)
         sys.stdout = sys.stderr
-        import_torch("dry_run").set_num_threads(1)  # OpenMP would wait for the parent's threads
-        descriptor = os.open(answer, os.O_WRONLY | os.O_CREAT, 0o600)
-        patches = Patches()
-        use_for_temporary_files(patches, str(answer.parent))
-        patches.enter_context(guard_files())
-        if landlock.is_available():
-            landlock.confine([str(answer.parent), *caches])
+        descriptor, patches = os.open(answer, os.O_WRONLY | os.O_CREAT, 0o600), Patches()
         outcome: tuple[Trace, Survey] | BaseException
         try:
+            _import_torch().set_num_threads(1)  # OpenMP would wait for the parent's threads
+            use_for_temporary_files(patches, str(answer.parent))
+            patches.enter_context(guard_files())
+            if landlock.is_available():
+                landlock.confine([str(answer.parent), *caches])
             outcome = _run(path, arguments, options, edited)
         except (JitallocError, KeyboardInterrupt) as error:
             outcome = error
@@ -150,11 +154,28 @@ def _run(
 
     def prepare(patches: Patches, log: Log) -> None:
         collect_as_usual()
+        patches.wrap(_bootstrap, "_load_unlocked", functools.partial(_load_quickly, log))
+        patches.callback(gc.disable)  # the process is about to end
         if editing:
             editing.install(patches, log)
 
     trace = run_script(path, arguments, **options, prepare=prepare).trace
     return trace, editing.survey() if editing else Survey()
+
+
+def _import_torch() -> Any:
+    with no_collections():
+        torch = import_torch("dry_run")
+        importlib.import_module("jitalloc.recording.dry.imitation")
+        gc.freeze()  # or the next collection would visit all that was imported
+    return torch
+
+
+def _load_quickly(log: Log, original: Any, spec: Any) -> Any:
+    """Until the first GPU block, no collection that a library's import causes can free one."""
+    is_library = not is_own(Frame(spec.origin or "", 0, ""))
+    with no_collections() if is_library and log.is_empty else nullcontext():
+        return original(spec)
 
 
 def _flush() -> None:

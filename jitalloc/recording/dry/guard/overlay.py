@@ -97,6 +97,11 @@ class Overlay:
         return posix.readlink(f"/proc/self/fd/{descriptor}").removeprefix(self._mirror) or "/"
 
     def to_read(self, path: str, follow: bool = True) -> str:
+        """Until something is changed, the kernel finds the same file, and much sooner."""
+        return self.locate(path, follow) if stat.S_ISDIR(_mode(self._mirror)) else path
+
+    def locate(self, path: str, follow: bool = True) -> str:
+        """Where the contents are, as a path with no links."""
         return self._resolve(path, follow).path
 
     def to_list(self, path: str) -> str:
@@ -148,9 +153,9 @@ class Overlay:
         follow = not flags & os.O_NOFOLLOW
         if flags & os.O_CREAT and flags & os.O_EXCL:
             return self.to_create(path)
-        found = self.to_read(path, follow)
         if not flags & WRITING:
-            return found
+            return self.to_read(path, follow)
+        found = self.locate(path, follow)
         if flags & os.O_TMPFILE == os.O_TMPFILE:
             return self.to_change(path)
         mode = _mode(found)

@@ -24,7 +24,7 @@ _SHARED_MEMORY = ("/dev/shm/", "/memfd:")
 _SQL_WRITES = (9, 18, 23)
 """SQLite's codes for delete, insert and update."""
 _ON_LINKS = {"lstat": Overlay.to_read, "readlink": Overlay.to_read, "lchown": Overlay.to_change}
-_CHANGED_ARGUMENTS = {
+CHANGED_ARGUMENTS = {
     **dict.fromkeys(("open", "os.mkdir", "os.remove", "os.rmdir", "os.truncate"), (0,)),
     **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"), (0,)),
     **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
@@ -61,15 +61,13 @@ class PythonCalls:
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Refuse a change that has come by a way that is not wrapped, such as `io.FileIO`."""
-        if event not in _CHANGED_ARGUMENTS:
-            return
         if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & WRITING):
             return
         if sys._getframe(2).f_globals.get("__package__") == __package__:
             return
-        for path in (arguments[position] for position in _CHANGED_ARGUMENTS[event]):
+        for path in (arguments[position] for position in CHANGED_ARGUMENTS[event]):
             name = self._absolute(path)
-            found = self._overlay.to_read(name)
+            found = self._overlay.locate(name)
             if isinstance(path, int):
                 name = found = posix.readlink(f"/proc/self/fd/{path}")
                 if name.startswith(_SHARED_MEMORY):
@@ -162,7 +160,7 @@ class PythonCalls:
             return original(database, *args, **kwargs)
         flags = os.O_RDONLY if "mode=ro" in (query or "") else os.O_RDWR | os.O_CREAT
         name = self._absolute(path)
-        path = self._overlay.to_read(name)
+        path = self._overlay.locate(name)
         is_large = os.path.isfile(name) and os.path.getsize(name) > MOST_COPIED
         if is_large and not self._overlay.is_direct(path):  # such as a data set, which is only read
             read_only = f"file:{urllib.parse.quote(path)}?mode=ro"

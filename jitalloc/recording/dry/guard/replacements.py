@@ -8,7 +8,7 @@ from importlib import _bootstrap
 from types import ModuleType
 from typing import Any
 
-from jitalloc.recording.dry.patches import Patches
+from jitalloc.recording.dry.patches import Patches, identity
 
 _ORIGINALS = ("posix", "_io", __name__)
 """The modules that keep the real functions."""
@@ -52,26 +52,26 @@ def replace_everywhere(patches: Patches, wrappers: Mapping[str, Callable[..., An
         patches.callback(_wrappers.pop, name, None)
     found = {name: function for name in wrappers if (function := _find(name))}
     new = {
-        id(function): _Replacement(name, function)
+        identity(function): _Replacement(name, function)
         for name, function in found.items()
         if not isinstance(function, _Replacement)
     }
     for name, module in list(sys.modules.items()):
         if name not in _ORIGINALS and issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
-            if new.keys().isdisjoint(map(id, names.values())):
+            if new.keys().isdisjoint(map(identity, names.values())):
                 continue
-            for key in [key for key, value in list(names.items()) if id(value) in new]:
-                patches.callback(_put_back, names, key, names[key], new[id(names[key])])
-                names[key] = new[id(names[key])]
+            for key in [key for key, value in list(names.items()) if identity(value) in new]:
+                patches.callback(_put_back, names, key, names[key], new[identity(names[key])])
+                names[key] = new[identity(names[key])]
     for holder in filter(None, map(_find, _HOLDERS)):
         for key in list(vars(holder)):
-            if replacement := new.get(id(getattr(holder, key))):
+            if replacement := new.get(identity(getattr(holder, key))):
                 patches.set(holder, key, replacement)
     for closer in filter(None, map(_find, _CLOSERS)):
         old = closer.__defaults__
         patches.callback(setattr, closer, "__defaults__", old)
-        closer.__defaults__ = old and tuple(new.get(id(each), each) for each in old)
+        closer.__defaults__ = old and tuple(new.get(identity(each), each) for each in old)
 
 
 def _put_back(names: dict[str, Any], key: str, original: Any, replacement: Any) -> None:

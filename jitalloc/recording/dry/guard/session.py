@@ -18,7 +18,7 @@ from jitalloc.recording.dry.guard import linker, native_calls, uploads
 from jitalloc.recording.dry.guard.leftovers import Leftovers, divert_open_files
 from jitalloc.recording.dry.guard.overlay import Overlay, is_inside
 from jitalloc.recording.dry.guard.programs import Programs
-from jitalloc.recording.dry.guard.python_calls import PythonCalls
+from jitalloc.recording.dry.guard.python_calls import CHANGED_ARGUMENTS, PythonCalls
 from jitalloc.recording.dry.guard.replacements import replace_everywhere
 from jitalloc.recording.dry.patches import Patches
 
@@ -67,8 +67,9 @@ def _add_permanent_hooks() -> None:
     """Python has no way to remove these, so they do nothing between runs."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        for calls, _ in _guards:
-            calls.audit(event, arguments)
+        if event in CHANGED_ARGUMENTS:
+            for calls, _ in _guards:
+                calls.audit(event, arguments)
 
     def after_fork() -> None:
         for _, programs in _guards:
