@@ -78,10 +78,10 @@ def ends_with_the_files_allocations(trace, path, load):
     return trace.size[trace.op == OP_ALLOC][-len(sizes) :].tolist() == sizes
 
 
-def peak_memory(path):
+def peak_memory(path, read=read_trace):
     tracemalloc.start()
     try:
-        read_trace(path)
+        read(path)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -100,7 +100,9 @@ def test_a_large_file(kind, benchmark, report, tmp_path):
     # Ten reads a round, since the best of short rounds would escape noise that long ones cannot.
     growth = ours / best_of(lambda: [read_trace(small) for _ in range(10)]) * 10
     report(f"time to read a {kind} ten times as large", value=growth, unit="x")
-    growth = peak_memory(large) / peak_memory(small)
+    most, of_peer = peak_memory(large), peak_memory(large, load)
+    report(f"memory to {what}", value=most / of_peer, unit=f"times that of {peer_name}")
+    growth = most / peak_memory(small)
     report(f"memory to read a {kind} ten times as large", value=growth, unit="x")
 
 

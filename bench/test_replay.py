@@ -11,6 +11,7 @@ import pytest
 import jitalloc as ja
 from bench import real
 from bench.instructions import count
+from bench.recordings import RECORDINGS
 from bench.timing import best_of
 from tests.manual import example_policy
 from tests.processes import python
@@ -20,9 +21,15 @@ WORKLOADS = ("training", "steady", "ties", "crowded")
 ROUNDS = 3
 
 
-@pytest.fixture(scope="module", params=WORKLOADS)
+@pytest.fixture(scope="module", params=[*RECORDINGS, *WORKLOADS])
 def workload(request, tmp_path_factory):
-    trace = getattr(ja.workloads, request.param)(EVENTS).load()
+    """A recording is repeated in memory, where no repetition is skipped."""
+    if request.param in RECORDINGS:
+        step = ja.read_trace(request.getfixturevalue("shared") / RECORDINGS[request.param])
+        trace = step.repeat(-(-EVENTS // len(step)))[:EVENTS].load()
+        trace = ja.Trace(trace.op, trace.id, trace.size)
+    else:
+        trace = getattr(ja.workloads, request.param)(EVENTS).load()
     path = tmp_path_factory.mktemp("events") / f"{request.param}.csv"
     trace.write(path)
     return trace, path

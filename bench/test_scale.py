@@ -1,9 +1,12 @@
 """Long streams, parallel sweeps and the cost of a search."""
 
+from functools import partial
+
 import pytest
 
 import jitalloc as ja
 from bench import real
+from bench.recordings import RECORDINGS
 from bench.timing import best_of
 from tests.processes import python
 
@@ -57,6 +60,34 @@ def test_a_sweep_on_two_threads(benchmark, report):
     peer = best_of(lambda: sweep(1), 7)
     report("a sweep on two threads", ours=benchmark.stats["min"], peer=peer, peer_name="one thread")
     assert table["error"].null_count == 16
+
+
+@pytest.mark.parametrize("job", ["lm-train", "2,000 events"])
+def test_a_sweep_of_a_thousand_settings(report, shared, job):
+    short = ja.workloads.steady(2000, live=100).load()
+    trace = ja.read_trace(shared / RECORDINGS[job]) if job in RECORDINGS else short
+
+    def sweep(workers):
+        settings = {"max_split_size_mb": range(30, 1030)}
+        return ja.sweep(trace, "torch-caching", settings=settings, workers=workers)
+
+    tables = [sweep(1) for _ in range(5)]
+    loop = min(sum(table["seconds"].to_pylist()) for table in tables)
+    one, two = (best_of(partial(sweep, workers)) for workers in (1, 2))
+    report(f"1,000 runs of {job} on one thread", ours=one, peer=loop, peer_name="the bare loop")
+    report(f"1,000 runs of {job} on two threads", ours=two, peer=one, peer_name="one thread")
+    assert tables[0]["error"].null_count == 1000
+
+
+@pytest.mark.parametrize("job", RECORDINGS)
+@pytest.mark.parametrize("answer", [ja.explain, ja.tune])
+def test_an_answer_on_a_real_snapshot(report, shared, job, answer):
+    traces = iter([ja.read_trace(shared / RECORDINGS[job]) for _ in range(5)])
+    trace = next(traces)
+    assert str(answer(trace))
+    ours = best_of(lambda: str(answer(next(traces))), 4)  # each works out its own categories
+    peer = best_of(lambda: ja.simulate(trace, start="fresh"))
+    report(f"{answer.__name__} on {job}", ours=ours, peer=peer, peer_name="a fresh simulate")
 
 
 @pytest.mark.parametrize("workload", ["training", "steady"])

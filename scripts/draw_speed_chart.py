@@ -7,7 +7,12 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-COLOURS = {"training": "#1f6fb2", "steady": "#5ba3d9", "ties": "#e3a23b", "crowded": "#8a8f98"}
+COLOURS = {
+    "lm-train": "#a33e12", "gpt-varying": "#e07b39", "llama-lora": "#f2b880",
+    "training": "#1f6fb2", "steady": "#5ba3d9", "ties": "#a9cfec", "crowded": "#8a8f98",
+}
+"""The real recordings, and then the generated workloads."""
+_BAR = 0.125
 
 
 def main(figures: str, chart: str) -> None:
@@ -18,17 +23,18 @@ def main(figures: str, chart: str) -> None:
         print("The chart is left as it is, since this run did not measure all of it.")
         return
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
-    figure = Figure(figsize=(6.4, 2.3), layout="constrained")
+    figure = Figure(figsize=(8.0, 2.6), layout="constrained")
     ax = figure.subplots()
     for column, (workload, colour) in enumerate(COLOURS.items()):
-        places = [at + (column - 1.5) * 0.21 for at in range(len(policies))]
+        places = [at + (column - (len(COLOURS) - 1) / 2) * _BAR for at in range(len(policies))]
         heights = [speed[policy, workload] for policy in policies]
-        ax.bar_label(ax.bar(places, heights, 0.19, color=colour, label=workload), fmt="%.1f")
+        bars = ax.bar(places, heights, 0.9 * _BAR, color=colour, label=workload)
+        ax.bar_label(bars, fmt="%.0f", fontsize=8)
     ax.set_xticks(range(len(policies)), policies)
     ax.set_yticks([])
     ax.set_title("Times the speed of the real allocator", loc="left")
     ax.spines[["left", "right", "top"]].set_visible(False)
-    ax.legend(ncols=2, frameon=False, loc="upper left")
+    figure.legend(ncols=len(COLOURS), frameon=False, loc="outside lower center", columnspacing=1)
     figure.savefig(chart, metadata={"Date": None, "Creator": None})
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -103,8 +104,19 @@ def trace_and_policy(arguments: Namespace, trace: Any = None) -> tuple[Any, "ja.
     if trace is None and is_job(arguments):
         trace = read_job(arguments)
     elif trace is None:
-        trace = read(arguments, listed(arguments.file)[0])
+        with compiling_while_reading(arguments):
+            trace = read(arguments, listed(arguments.file)[0])
     return trace, with_settings(arguments, policy, trace)
+
+
+def compiling_while_reading(arguments: Namespace) -> AbstractContextManager[None]:
+    """A snapshot's reader takes long to compile, and its replay will need PyTorch's allocator."""
+    from jitalloc.policies.compiling import compiling_meanwhile
+    from jitalloc.support.threads import cores
+
+    if arguments.policy or {".pickle", ".pkl"}.isdisjoint(Path(listed(arguments.file)[0]).suffixes):
+        return nullcontext()
+    return compiling_meanwhile(ja.policy("torch-caching"), cores())
 
 
 def load_plugins(arguments: Namespace) -> None:

@@ -53,7 +53,8 @@ def explain(arguments: Namespace) -> Answer:
     given = None
     if not (arguments.stream or inputs.is_job(arguments)):
         source = inputs.source(arguments.file[0])
-        given = trace_or_message(source, inputs.device(arguments), arguments.rows)
+        with inputs.compiling_while_reading(arguments):
+            given = trace_or_message(source, inputs.device(arguments), arguments.rows)
     if isinstance(given, Answer):
         if arguments.device:
             raise ja.ArgumentError("--device chooses a device of a trace, and this is a message")

@@ -23,7 +23,7 @@ def compile_side_by_side(policies: Iterable[Policy], processes: int) -> Iterator
     What another process fails to compile is compiled on first use.
     """
     built_in = {policy.name: policy for policy in policies if policy.model.is_built_in}
-    if min(processes, len(built_in)) < 2 or not sys.executable or getattr(sys, "frozen", False):
+    if len(built_in) < 2 or not _can_help(processes):
         return
     missing = [name for name, policy in built_in.items() if policy.model.loop().awaits_cache(1)]
     own, *others = (missing[first::processes] for first in range(processes))
@@ -35,6 +35,23 @@ def compile_side_by_side(policies: Iterable[Policy], processes: int) -> Iterator
             yield name
         for helper in helpers:
             helper.wait()
+
+
+@contextlib.contextmanager
+def compiling_meanwhile(policy: Policy, processes: int) -> Iterator[None]:
+    """If a built-in policy is not in the cache, another process compiles it during the block."""
+    is_missing = policy.model.is_built_in and policy.model.loop().awaits_cache(1)
+    with contextlib.ExitStack() as stack:
+        helper = None
+        with contextlib.suppress(OSError):
+            helper = _start([policy.name], stack) if is_missing and _can_help(processes) else None
+        yield
+        if helper:
+            helper.wait()
+
+
+def _can_help(processes: int) -> bool:
+    return processes > 1 and bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
 def _start(names: list[str], stack: contextlib.ExitStack) -> subprocess.Popen[bytes]:

@@ -37,12 +37,14 @@ def test_only_the_first_process_compiles_and_it_says_so(tmp_path):
 def test_policies_compiled_side_by_side_are_all_in_the_cache(tmp_path):
     code = """
 import jitalloc as ja
-from jitalloc.policies.compiling import compile_side_by_side
+from jitalloc.policies.compiling import compile_side_by_side, compiling_meanwhile
 policies = [ja.policy("binary-buddy"), ja.policy("tlsf")]
 print([policy.model.loop().awaits_cache(1) for policy in policies])
-assert list(compile_side_by_side(policies, 2)) == ["binary-buddy"]
+with compiling_meanwhile(ja.policy("slab"), 2):
+    assert list(compile_side_by_side(policies, 2)) == ["binary-buddy"]
+policies.append(ja.policy("slab"))
 print([policy.model.loop().awaits_cache(1) for policy in policies])
 """
     done = python("-c", code, NUMBA_CACHE_DIR=tmp_path)
-    assert done.stdout == "[True, True]\n[False, False]\n"
+    assert done.stdout == "[True, True]\n[False, False, False]\n"
     assert done.stderr.count("compiling") == 1
