@@ -8,8 +8,13 @@ import matplotlib
 from matplotlib.figure import Figure
 
 COLOURS = {
-    "lm-train": "#a33e12", "gpt-varying": "#e07b39", "llama-lora": "#f2b880",
-    "training": "#1f6fb2", "steady": "#5ba3d9", "ties": "#a9cfec", "crowded": "#8a8f98",
+    "lm-train": "#a33e12",
+    "gpt-varying": "#e07b39",
+    "llama-lora": "#f2b880",
+    "training": "#1f6fb2",
+    "steady": "#5ba3d9",
+    "ties": "#a9cfec",
+    "crowded": "#8a8f98",
 }
 """The real recordings, and then the generated workloads."""
 _BAR = 0.125

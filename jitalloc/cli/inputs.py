@@ -111,11 +111,11 @@ def trace_and_policy(arguments: Namespace, trace: Any = None) -> tuple[Any, "ja.
 
 def compiling_while_reading(arguments: Namespace) -> AbstractContextManager[None]:
     """A snapshot's reader takes long to compile, and its replay will need PyTorch's allocator."""
+    if arguments.policy or {".pickle", ".pkl"}.isdisjoint(Path(listed(arguments.file)[0]).suffixes):
+        return nullcontext()
     from jitalloc.policies.compiling import compiling_meanwhile
     from jitalloc.support.threads import cores
 
-    if arguments.policy or {".pickle", ".pkl"}.isdisjoint(Path(listed(arguments.file)[0]).suffixes):
-        return nullcontext()
     return compiling_meanwhile(ja.policy("torch-caching"), cores())
 
 

@@ -54,14 +54,17 @@ def swap_generators(context: Any, record: Any) -> Any:
     """Exchange the thread's generators with those of the record at an address."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, size = ir.ArrayType(ir.IntType(8), _TWISTER.itemsize), _TWISTER.itemsize
-        spare = cgutils.alloca_once(builder, kind)
-        first = builder.inttoptr(values[0], kind.as_pointer())
+        # Word by word: LLVM takes half a minute over a copy through a buffer of this size.
+        words, pointer = _TWISTER.itemsize // 8, ir.IntType(64).as_pointer()
         for number, name in enumerate(("np", "py")):
-            own = builder.gep(first, [cgutils.intp_t(number)])
-            threads = get_state_ptr(context, builder, name)
-            for to, source in ((spare, own), (own, threads), (threads, spare)):
-                cgutils.raw_memcpy(builder, to, source, cgutils.intp_t(size), 1)
+            own = builder.gep(
+                builder.inttoptr(values[0], pointer), [cgutils.intp_t(number * words)]
+            )
+            threads = builder.bitcast(get_state_ptr(context, builder, name), pointer)
+            with cgutils.for_range(builder, cgutils.intp_t(words)) as loop:
+                cells = [builder.gep(each, [loop.index]) for each in (own, threads)]
+                for value, cell in zip([*map(builder.load, cells)], cells[::-1], strict=True):
+                    builder.store(value, cell)
         return context.get_dummy_value()
 
     return types.none(types.int64), generate

@@ -74,7 +74,8 @@ def test_memory_does_not_grow_with_events():
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
     peak(10)
-    assert peak(5_000_000)[0] < peak(500_000)[0] + MiB
+    # Up to half a million events wait for the replay, as the threads' timing has it.
+    assert peak(20_000_000)[0] < peak(1_000_000)[0] + 8 * MiB
 
 
 @pytest.mark.parametrize(

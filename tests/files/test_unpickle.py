@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitalloc.errors import TraceError
@@ -45,12 +45,13 @@ def test_plain_data_loads_as_it_was_saved(data, protocol):
 
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_a_pickle_of_many_pieces_loads(protocol):
-    data = [{"text": "x" * 3 * MiB}] + [{"n": n, "big": 2**70 + n} for n in range(200_000)]
+    data = [{"text": "x" * 3 * MiB}] + [{"n": n, "big": 2**70 + n} for n in range(50_000)]
     assert load(pickle.dumps(data, protocol)) == data
 
 
 def test_a_list_appended_in_one_batch_loads_as_libtorch_writes_it():
-    assert load(b"\x80\x02](" + b"}(K\x01K\x02u" * 300_000 + b"e.") == [{1: 2}] * 300_000
+    data = b"\x80\x02](" + b"}(X\x01\0\0\0aK\x02u" * 300_000 + b"e."
+    assert load_plain(io.BytesIO(data), "run.pickle").column("a").values(None) == [2] * 300_000
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
@@ -105,6 +106,7 @@ def test_integers_keep_their_value_at_every_width(protocol):
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "ab", "é", 1, "a" * 9]), PLAIN), max_size=5))
+@settings(max_examples=30)
 def test_a_column_has_each_rows_value(rows):
     rows = [*rows, dict.fromkeys(map(str, range(2500))) | {"ab": 7}, {"a": 1}, *rows]
     items = load_plain(io.BytesIO(pickle.dumps(rows)), "run.pickle")

@@ -70,7 +70,6 @@ class Child(ExitStack):
         self._status: int | None = None
         if edited:  # once, and not in each of many children
             _import_torch()
-            gc.unfreeze()
         with ExitStack() as folders:
             self._answer = Path(folders.enter_context(scratch_folder()), "answer")
             caches = folders.enter_context(download_caches())
@@ -124,7 +123,9 @@ def _run_and_exit(
         descriptor, patches = os.open(answer, os.O_WRONLY | os.O_CREAT, 0o600), Patches()
         outcome: tuple[Trace, Survey] | BaseException
         try:
-            _import_torch().set_num_threads(1)  # OpenMP would wait for the parent's threads
+            with no_collections():
+                _import_torch().set_num_threads(1)  # OpenMP would wait for the parent's threads
+                gc.freeze()  # or the next collection would visit all that was imported
             use_for_temporary_files(patches, str(answer.parent))
             patches.enter_context(guard_files())
             if landlock.is_available():
@@ -167,7 +168,6 @@ def _import_torch() -> Any:
     with no_collections():
         torch = import_torch("dry_run")
         importlib.import_module("jitalloc.recording.dry.imitation")
-        gc.freeze()  # or the next collection would visit all that was imported
     return torch
 
 
