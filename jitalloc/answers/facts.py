@@ -160,7 +160,7 @@ class State(NamedTuple):
     holder_count: int = 0
 
 
-class Largest(NamedTuple):
+class LargestCategory(NamedTuple):
     """The largest category at the peak of live data."""
 
     category: str
@@ -185,7 +185,7 @@ class Contents(NamedTuple):
     """For each category, the module or else the line that holds the most of it."""
     modules: Sequence[ModuleRow] = ()
     """For a dry run, largest first."""
-    largest: Largest | None = None
+    largest: LargestCategory | None = None
     not_reached: tuple[str, ...] = ()
     """Which of `gradient` and `optimizer` a job that ended in a failure had yet to allocate."""
     growth: int | None = None

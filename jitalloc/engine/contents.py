@@ -23,7 +23,7 @@ _STRIPE = 64 * 4
 """The bytes of `first` or `root` that one word of the bitmap stands for."""
 
 
-class Contents(NamedTuple):
+class HeapContents(NamedTuple):
     """It has no address in this process, and not the list of the failures."""
 
     engine: str
@@ -38,15 +38,15 @@ def compile_copies() -> Callable[[int, int, int], int]:
     return _visit_heap.direct(3)
 
 
-def contents_of(heap: Heap) -> Contents:
+def contents_of(heap: Heap) -> HeapContents:
     visit = compile_copies()
     heap.spans = _spans(heap.layout)
     image = np.empty(visit(heap.pointer, 0, _MEASURE), np.uint8)
     visit(heap.pointer, image.ctypes.data, _SAVE)
-    return Contents(engine_digest(), dict(heap.rows), image, heap.settings_record.copy())
+    return HeapContents(engine_digest(), dict(heap.rows), image, heap.settings_record.copy())
 
 
-def fill(heap: Heap, contents: Contents) -> None:
+def fill(heap: Heap, contents: HeapContents) -> None:
     """Replace all that a heap holds with a copy of the contents."""
     if (contents.engine, contents.settings.dtype) != (engine_digest(), heap.settings_record.dtype):
         raise StateError("the allocator was pickled by another version of jitalloc")

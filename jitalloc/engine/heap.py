@@ -441,6 +441,10 @@ class Heap(Struct):
         """
         self.stride = self.point_end = 1 << (events // TIMELINE_POINTS).bit_length()
 
+    def system_calls(self) -> int:
+        """How often the heap has got memory from the system, or given it back."""
+        return self.system_allocations + self.system_frees
+
     def peaks(self) -> tuple[int, int, int]:
         """The most bytes requested, allocated and reserved so far."""
         levels = self.timeline[: 3 * self.point + 3]

@@ -10,7 +10,7 @@ from typing import Any
 from jitalloc.errors import ArgumentError
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import Devices, undivided
-from jitalloc.formats.protocol import Table
+from jitalloc.formats.protocol import EventTable
 from jitalloc.formats.registry import devices_in, read_source
 from jitalloc.formats.several import read_paths
 from jitalloc.formats.streaming import FileStream
@@ -93,7 +93,9 @@ def _in_memory(source: Any) -> Devices | None:
     columns, id_column, notes = named_columns(source, "table")
     batch = columns, Places("table", "row {}".format)
     origin = Origin(source="table", format="table", notes=notes)
-    return table_devices(Table(origin, lambda: [batch], id_column, bool(columns.keys() & OWNERS)))
+    return table_devices(
+        EventTable(origin, lambda: [batch], id_column, bool(columns.keys() & OWNERS))
+    )
 
 
 def read_traces(source: Any, device: int | str | None = None) -> dict[str, Trace]:

@@ -16,7 +16,7 @@ from jitalloc.units import format_size
 _FIRST_LINES = 20
 
 
-class Entry(NamedTuple):
+class FormatRow(NamedTuple):
     """A row of `FORMATS`."""
 
     module: str
@@ -29,20 +29,20 @@ class Entry(NamedTuple):
 
 
 FORMATS = (
-    Entry("tables.parquet", (".parquet", ".pq")),
-    Entry("tables.csv", (".csv", ".csv.gz")),
-    Entry("snapshot.container"),
-    Entry("profiler.paddle"),
-    Entry("profiler.pytorch"),
-    Entry("malloc.memray"),
-    Entry("tables.minimalloc"),
-    Entry("malloc.mtrace"),
-    Entry("malloc.lab"),
-    Entry("malloc.valgrind"),
-    Entry("bfc.log"),
-    Entry("paddle.auto_growth_log"),
-    Entry("paddle.buddy_log"),
-    Entry("paddle.stats_log"),
+    FormatRow("tables.parquet", (".parquet", ".pq")),
+    FormatRow("tables.csv", (".csv", ".csv.gz")),
+    FormatRow("snapshot.container"),
+    FormatRow("profiler.paddle"),
+    FormatRow("profiler.pytorch"),
+    FormatRow("malloc.memray"),
+    FormatRow("tables.minimalloc"),
+    FormatRow("malloc.mtrace"),
+    FormatRow("malloc.lab"),
+    FormatRow("malloc.valgrind"),
+    FormatRow("bfc.log"),
+    FormatRow("paddle.auto_growth_log"),
+    FormatRow("paddle.buddy_log"),
+    FormatRow("paddle.stats_log"),
 )
 """In the order in which they are tried. Logs come last, since each may search far into a file."""
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from jitalloc.files.output import Kind, compressed_by_name, path_of, refuse_other_kind, replacing
-from jitalloc.formats.protocol import Columns
+from jitalloc.formats.protocol import BatchFormat, Columns
 from jitalloc.formats.registry import format_to_write
 from jitalloc.traces.columns import OPTIONAL
 from jitalloc.traces.trace import Events, Trace
@@ -21,8 +21,7 @@ PART_EVENTS = 1 << 20
 def write_trace(trace: Events, path: str | os.PathLike[str], overwrite: bool) -> None:
     """See `Trace.write`. After an error, what was at `path` is still there."""
     name = path_of(path)
-    format = format_to_write(name)
-    refuse_other_kind(path, Kind("a trace in that format", format.matches), overwrite)
+    format = _format_for(path, overwrite)
     folder = os.path.dirname(os.path.realpath(name))
     with replacing(path) as file, _columns_and_parts(trace, folder) as (present, parts):
         names = [n for n in format.COLUMNS if n in present or n in format.ALWAYS_WRITTEN]
@@ -32,10 +31,15 @@ def write_trace(trace: Events, path: str | os.PathLike[str], overwrite: bool) ->
 
 def check_trace_path(path: str | os.PathLike[str], overwrite: bool) -> None:
     """Raise what writing a trace there would, and write nothing."""
-    format = format_to_write(path_of(path))
-    refuse_other_kind(path, Kind("a trace in that format", format.matches), overwrite)
+    _format_for(path, overwrite)
     with suppress(StopIteration), replacing(path):
         raise StopIteration  # so that the draft is dropped
+
+
+def _format_for(path: str | os.PathLike[str], overwrite: bool) -> BatchFormat:
+    format = format_to_write(path_of(path))
+    refuse_other_kind(path, Kind("a trace in that format", format.matches), overwrite)
+    return format
 
 
 @contextmanager

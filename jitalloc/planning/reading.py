@@ -14,7 +14,7 @@ from jitalloc.files.source import Source
 from jitalloc.formats import as_events
 from jitalloc.formats.registry import format_to_read, read_source
 from jitalloc.formats.tables import minimalloc
-from jitalloc.formats.tables.minimalloc import Lifetimes
+from jitalloc.formats.tables.minimalloc import Intervals
 from jitalloc.traces.lifetimes import freed_at
 from jitalloc.traces.origin import UNKNOWN, Origin
 from jitalloc.traces.trace import Events, in_memory
@@ -46,7 +46,7 @@ def _is_numbers(values: Any) -> bool:
     return is_list and all(isinstance(value, numbers.Number) for value in values[:1])
 
 
-def lifetimes_in(file: Any, device: int | str | None = None) -> tuple[Lifetimes, Origin]:
+def lifetimes_in(file: Any, device: int | str | None = None) -> tuple[Intervals, Origin]:
     """The buffers of a path or an open file, and its origin. The file is parsed once."""
     with Source(file) as opened:
         if format_to_read(opened) is minimalloc:
@@ -55,11 +55,11 @@ def lifetimes_in(file: Any, device: int | str | None = None) -> tuple[Lifetimes,
         return lifetimes_of(read_source(opened, device))
 
 
-def lifetimes_of(trace: Events) -> tuple[Lifetimes, Origin]:
+def lifetimes_of(trace: Events) -> tuple[Intervals, Origin]:
     """The buffers and the origin of a trace. A buffer's id is the event that allocates it."""
     lower, upper, size = allocations(trace)
     ids = [str(event) for event in lower.tolist()]
-    return Lifetimes(ids, lower, upper, size), trace.origin
+    return Intervals(ids, lower, upper, size), trace.origin
 
 
 def checked_buffers(lower: Any, upper: Any, size: Any) -> Buffers:

@@ -12,7 +12,7 @@ from jitalloc.memory.arena import Arena
 from jitalloc.memory.scratch import Folder
 from jitalloc.pools.arguments import read_writes
 from jitalloc.pools.memory_pool import Planner
-from jitalloc.pools.specs import Layout, PlanOptions, PoolTensor, Spec
+from jitalloc.pools.specs import PlanOptions, PoolTensor, Spec, TensorLayout
 from jitalloc.pools.tensor_pool import TensorPool, adopt, running, unknown_tensor
 from jitalloc.support.arguments import listed
 from jitalloc.swap.schedule import SwapStats, check_budget
@@ -174,10 +174,10 @@ class Manager:
             raise ArgumentError(f"both pools have a tensor {name!r}: ask one of them for it")
         return owners[0]
 
-    def _check_budget(self, layouts: Iterable[Layout]) -> None:
+    def _check_budget(self, layouts: Iterable[TensorLayout]) -> None:
         if self.enable_swap:
             check_budget(_elements(layouts), self._swapper.budget)
 
 
-def _elements(layouts: Iterable[Layout]) -> list[Element]:
+def _elements(layouts: Iterable[TensorLayout]) -> list[Element]:
     return [element for layout in layouts for element in layout.elements.values()]

@@ -112,7 +112,7 @@ class PlanOptions(NamedTuple):
 
 
 @dataclass(eq=False)
-class Layout:
+class TensorLayout:
     """The tensors that have memory, by name, and the pool that holds them."""
 
     pool: MemoryPool
@@ -141,7 +141,7 @@ class Layout:
     def bytes_of(self, name: str) -> np.ndarray:
         return self.pool.get(self.elements[name].id)
 
-    def fits_in(self, old: "Layout") -> bool:
+    def fits_in(self, old: "TensorLayout") -> bool:
         """Whether the memory of `old` can serve this layout, with every tensor where it is."""
         if list(self.elements) != list(old.elements):
             return False
@@ -151,7 +151,7 @@ class Layout:
             for ours, theirs in pairs
         )
 
-    def copy_long_lived(self, old: "Layout") -> None:
+    def copy_long_lived(self, old: "TensorLayout") -> None:
         for name in old.long_lived_names():
             source = old.bytes_of(name)
             self.bytes_of(name)[:] = source

@@ -17,7 +17,7 @@ from jitalloc.memory.tensor import Tensor
 from jitalloc.pools.arguments import MAX_STEP, positive_size, read_budget, read_name, read_steps
 from jitalloc.pools.cache_pool import CachePool
 from jitalloc.pools.memory_pool import MemoryPool, Planner
-from jitalloc.pools.specs import Layout, PlanOptions, PoolTensor, Spec, read_shape
+from jitalloc.pools.specs import PlanOptions, PoolTensor, Spec, TensorLayout, read_shape
 from jitalloc.pools.swapper import Swapper, uninterrupted
 from jitalloc.support.arguments import listed, whole_number
 from jitalloc.units import Size
@@ -249,21 +249,21 @@ class TensorPool:
             raise unknown_tensor(name, self)
         return name._spec if isinstance(name, PoolTensor) else self._specs[name]
 
-    def _new_layout(self) -> Layout:
+    def _new_layout(self) -> TensorLayout:
         if not self._swap:
-            return Layout(MemoryPool(alignment=self._alignment, arena=self._arena))
+            return TensorLayout(MemoryPool(alignment=self._alignment, arena=self._arena))
         pool = CachePool(self._name, self._folder, alignment=self._alignment, memmap=self._memmap)
         pool._swapper = self._swapper
-        return Layout(pool)
+        return TensorLayout(pool)
 
-    def _plan(self, options: PlanOptions) -> Layout:
+    def _plan(self, options: PlanOptions) -> TensorLayout:
         """A new layout, for `adopt`. The pool does not change."""
         keep = self._layout.long_lived_names() if self.allocated else []
         layout = self._new_layout()
         layout.plan(self._specs.values(), options, set(keep))
         return layout
 
-    def _finalized(self) -> Layout:
+    def _finalized(self) -> TensorLayout:
         """The layout, planned again with the last options if it is stale."""
         if self._stale:
             adopt({self: self._plan(self._options)}, self._options)
@@ -299,7 +299,7 @@ class TensorPool:
             raise StateError("a tensor has been resized: call finalize() first")
 
 
-def adopt(layouts: Mapping[TensorPool, Layout], options: PlanOptions) -> None:
+def adopt(layouts: Mapping[TensorPool, TensorLayout], options: PlanOptions) -> None:
     """Give pools the layouts from their `_plan`. Allocated ones keep their long-lived data.
 
     All new memory is allocated and filled before any pool changes, so an error changes nothing.

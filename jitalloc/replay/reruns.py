@@ -8,7 +8,7 @@ import numpy as np
 
 from jitalloc.compiled.jit import call_entry, entry
 from jitalloc.compiled.struct import Column, Counter, Struct, pointer_as
-from jitalloc.engine.contents import Contents, compile_copies, contents_of, fill, load
+from jitalloc.engine.contents import HeapContents, compile_copies, contents_of, fill, load
 from jitalloc.engine.heap import HEAP, NO_LIMIT
 from jitalloc.replay.run import Run, Setup
 from jitalloc.support.progress import check_cancelled
@@ -63,9 +63,9 @@ class Reruns(Run):
         heap.pause_on_failure = pause_on_failure
         self._empty = contents_of(heap)
 
-    def restart(self, capacity: int | None, start: Contents | np.ndarray) -> None:
+    def restart(self, capacity: int | None, start: HeapContents | np.ndarray) -> None:
         """Go back to a copy of the heap; or to before the first event, with this record."""
-        if not isinstance(start, Contents):
+        if not isinstance(start, HeapContents):
             start = self._empty._replace(settings=start)
         fill(self.heap, start)
         self.heap.capacity = NO_LIMIT if capacity is None else capacity

@@ -13,7 +13,8 @@ CONTEXT = 768 * MiB
 On an H200 they took 630 to 830 MiB. A dry run's margin is larger than the excess on every card.
 """
 
-_USUAL_WORKSPACE, _LARGE_WORKSPACE = 8_519_680, 32 * MiB
+WORKSPACES = _USUAL_WORKSPACE, _LARGE_WORKSPACE = 8_519_680, 32 * MiB
+"""What cuBLAS takes for each thread and never frees, on most cards and on some."""
 _MULTIPROCESSORS = {
     (7, 0): (2048, 96 * KiB),
     (7, 5): (1024, 64 * KiB),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jitalloc.engine.ops import OP_ALLOC
+from jitalloc.support.cards import WORKSPACES
 from jitalloc.traces.chunk import Chunk
 from jitalloc.traces.columns import CATEGORIES
 from jitalloc.traces.origin import UNKNOWN, Origin
@@ -12,8 +13,6 @@ UNCLASSIFIED, PARAMETER, GRADIENT, OPTIMIZER, ACTIVATION, TEMPORARY, KV_CACHE, _
     len(CATEGORIES)
 )
 
-_WORKSPACE_SIZES = (8_519_680, 33_554_432)
-"""What cuBLAS takes for each thread and never frees, on most cards and on some."""
 _MATCHED_SHARE = 0.9
 """Sizes identify parameters only if this share of the gradients finds a block of its size."""
 _MOST_MOMENTS = 3
@@ -114,7 +113,7 @@ class _Job:
         found = (self.died > self.born[-1]) & self.has(Mark.WORKSPACE)
         if self.on_gpu and not found.any():
             for phase in (self.in_backward, self.has(Mark.FORWARD)):
-                for size in _WORKSPACE_SIZES:
+                for size in WORKSPACES:
                     alike = phase & self.never_freed & (self.size == size)
                     if alike.sum() == 1:
                         found |= alike

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitalloc.answers.contents.loop import Loop
+from jitalloc.answers.contents.loop import SteppedBlocks
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
 from jitalloc.policies.policy import Policy
 from jitalloc.replay.outcome import replay
@@ -28,7 +28,7 @@ class Leak(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    loop: Loop
+    loop: SteppedBlocks
     leaks: list[Leak]
 
     def step_of_failure(self, policy: Policy, capacity: int) -> int:

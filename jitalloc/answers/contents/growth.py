@@ -8,7 +8,7 @@ import numpy as np
 
 from jitalloc.answers.contents.blocks import Blocks
 from jitalloc.answers.contents.forecast import Forecast, Leak
-from jitalloc.answers.contents.loop import Loop
+from jitalloc.answers.contents.loop import SteppedBlocks
 from jitalloc.answers.contents.steps import find_steps
 from jitalloc.policies.registry import PolicyLike
 from jitalloc.replay.question import ask
@@ -66,7 +66,7 @@ def find_growth(blocks: Blocks) -> Growth | None:
     starts = find_steps(blocks)
     if starts is None:
         return None
-    loop = Loop(blocks, starts)
+    loop = SteppedBlocks(blocks, starts)
     if len(loop.steady) < 2:
         return Growth(0, starts, [])
 
@@ -86,7 +86,7 @@ def find_growth(blocks: Blocks) -> Growth | None:
     return Growth(per_step, starts, lines, Forecast(loop, list(growing.values())))
 
 
-def _leak(loop: Loop, carried: np.ndarray) -> Leak:
+def _leak(loop: SteppedBlocks, carried: np.ndarray) -> Leak:
     """The growth of one line, given its blocks that outlive their step."""
     lasting = carried[loop.died_in[carried] - loop.born_in[carried] > 1]
     if _is_steady(loop.gains(lasting, in_bytes=False)):

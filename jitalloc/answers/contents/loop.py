@@ -10,7 +10,7 @@ _WARM_UP = 1 / 4
 """The share of the steps, and at least the first, that is not yet steady."""
 
 
-class Loop:
+class SteppedBlocks:
     """A trace's blocks, and the events at which its steps start."""
 
     def __init__(self, blocks: Blocks, starts: np.ndarray) -> None:

@@ -169,19 +169,19 @@ def _ends_with_another_size(blocks: Blocks, period: slice) -> bool:
     return equal and len(tail) < count and not np.array_equal(tail, size[period][: len(tail)])
 
 
-class Repetition(NamedTuple):
+class PeriodicRun(NamedTuple):
     start: int
     stop: int
     period: int
 
 
-def longest_repetition(tokens: np.ndarray) -> Repetition | None:
+def longest_repetition(tokens: np.ndarray) -> PeriodicRun | None:
     """The longest run of two periods or more, with its shortest period. Takes linear time."""
     found = (_run_through(tokens, round(share * len(tokens))) for share in _PROBES)
     return max(filter(None, found), key=lambda run: run.stop - run.start, default=None)
 
 
-def _run_through(tokens: np.ndarray, probe: int) -> Repetition | None:
+def _run_through(tokens: np.ndarray, probe: int) -> PeriodicRun | None:
     matched = np.zeros(probe, np.int64)
     _match_prefixes(tokens[:probe][::-1].copy(), matched)
     periods = np.flatnonzero(matched >= np.arange(probe))[1:]
@@ -189,7 +189,7 @@ def _run_through(tokens: np.ndarray, probe: int) -> Repetition | None:
         return None
     period = int(periods[(matched[periods] + periods).argmax()])
     goes_on = np.append(tokens[probe:] == tokens[probe - period : -period], False)
-    return Repetition(probe - period - int(matched[period]), probe + int(goes_on.argmin()), period)
+    return PeriodicRun(probe - period - int(matched[period]), probe + int(goes_on.argmin()), period)
 
 
 @entry

@@ -10,7 +10,15 @@ import numpy as np
 from jitalloc.answers.contents.blocks import Blocks
 from jitalloc.answers.contents.growth import Growth, find_growth
 from jitalloc.answers.explain.account import Account
-from jitalloc.answers.facts import LEAK, Contents, Fit, Largest, ModuleRow, SourceLine, Verdict
+from jitalloc.answers.facts import (
+    LEAK,
+    Contents,
+    Fit,
+    LargestCategory,
+    ModuleRow,
+    SourceLine,
+    Verdict,
+)
 from jitalloc.answers.search.capacity import Search
 from jitalloc.answers.search.fitting import MOST_SEARCHED
 from jitalloc.answers.search.trials import Trials
@@ -20,7 +28,7 @@ from jitalloc.replay.altered import Muted
 from jitalloc.replay.bound import live_peak
 from jitalloc.replay.question import Question
 from jitalloc.replay.run import Setup, length_of
-from jitalloc.traces.categories import first_recorded, infer_categories
+from jitalloc.traces.categories import first_recorded
 from jitalloc.traces.columns import CATEGORIES
 from jitalloc.traces.phases import Mark, techniques
 from jitalloc.traces.trace import Trace
@@ -135,13 +143,14 @@ def _not_reached(live: LiveData, categories: Mapping[str, int]) -> tuple[str, ..
     return ("optimizer",) if "gradient" in made else ("gradient", "optimizer")
 
 
-def _largest(question: Question, blocks: Blocks) -> Largest | None:
+def _largest(question: Question, blocks: Blocks) -> LargestCategory | None:
     evidence, trace = question.evidence, blocks.trace
     sizes = blocks.bytes_by_category(evidence.live_peak.event)
     name = max(CATEGORIES, key=sizes.__getitem__)
     if name == "unknown":
         return None
-    chosen = infer_categories(trace, trace.origin, blocks.freed) == CATEGORIES.index(name)
+    chosen = np.zeros(len(trace), bool)
+    chosen[blocks.born] = blocks.category == CATEGORIES.index(name)
     rest = Muted(evidence.demand, lambda _, events: chosen[events])
     peak, need = live_peak(rest).size, None
     with suppress(OutOfMemory):
@@ -151,4 +160,4 @@ def _largest(question: Question, blocks: Blocks) -> Largest | None:
     rows = blocks.live_at(evidence.live_peak.event)
     rows = rows[chosen[blocks.born[rows]] & (blocks.mark[rows] & Mark.OPTIMIZER != 0)]
     from_update = bool(2 * blocks.size[rows].sum() > sizes[name])
-    return Largest(name, sizes, need, peak, techniques(trace.origin), from_update)
+    return LargestCategory(name, sizes, need, peak, techniques(trace.origin), from_update)

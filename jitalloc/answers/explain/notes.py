@@ -71,7 +71,7 @@ def _about_releases(outcome: Outcome) -> str:
         Run(Setup(events, outcome.policy, outcome.capacity)).finish().heap
         for events in (trace, muted)
     )
-    calls = np.array([heap.system_allocations + heap.system_frees for heap in (released, cached)])
+    calls = np.array([heap.system_calls() for heap in (released, cached)])
     if calls[0] - calls[1] < _MANY_CALLS or cached.failure_count > released.failure_count:
         return ""
     lines = Counter[str]()

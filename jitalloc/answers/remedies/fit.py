@@ -7,7 +7,7 @@ from typing import Any
 
 from jitalloc.answers.facts import Remedies, Remedy, plain
 from jitalloc.answers.remedies.searches import Planner
-from jitalloc.answers.remedies.trials import Arguments, Trial, Trials
+from jitalloc.answers.remedies.trials import Arguments, ScriptTrial, ScriptTrials
 from jitalloc.answers.wording import remedies as wording
 from jitalloc.recording.dry.remedies.edits import Edit, batch_of, gpus_of
 from jitalloc.support.arguments import listed, whole_number
@@ -51,7 +51,7 @@ def fit(
     given = Arguments(listed(arguments))
     options = {"workspace": None, "card": imitated.name, "gpus": gpus}
     with progress("dry runs", None) as advance:
-        trials = Trials(os.fspath(script), given, capacity, options, workers, advance)
+        trials = ScriptTrials(os.fspath(script), given, capacity, options, workers, advance)
         baseline, origin = trials.baseline, trials.trace.origin
         planner, tried = Planner(baseline, trials.survey, available), []
         if not baseline.fits and not origin.doubt:
@@ -76,7 +76,7 @@ def fit(
     )
 
 
-def _search(trials: Trials, planner: Planner, gpus: int | None) -> list[Trial]:
+def _search(trials: ScriptTrials, planner: Planner, gpus: int | None) -> list[ScriptTrial]:
     """Each remedy alone; and if none that keeps the results is enough, several together."""
     searches = [planner.mildest(doses) for doses in (*planner.doses, *planner.others)]
     tried = trials.finish(searches + ([planner.fewest_gpus(gpus)] if gpus else []))
@@ -97,12 +97,12 @@ def _search(trials: Trials, planner: Planner, gpus: int | None) -> list[Trial]:
     return tried
 
 
-def _helps(trial: Trial, baseline: Trial) -> bool:
+def _helps(trial: ScriptTrial, baseline: ScriptTrial) -> bool:
     """Whether it changes the trace. It may gain nothing alone, and still help with others."""
     return not trial.problem and (trial.events != baseline.events or trial.need != baseline.need)
 
 
-def _row(trial: Trial, baseline: Trial, batch: int | None) -> Remedy:
+def _row(trial: ScriptTrial, baseline: ScriptTrial, batch: int | None) -> Remedy:
     edits: Sequence[Edit] = trial.edits
     smaller = batch_of(edits)
     flops = trial.flops * (batch / smaller if batch and smaller else 1)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from jitalloc.answers.remedies.trials import Arguments, Edits, Search, Trial
+from jitalloc.answers.remedies.trials import Arguments, Edits, ScriptTrial, Search
 from jitalloc.recording.dry.remedies import edits
-from jitalloc.recording.dry.remedies.edits import Edit, Survey
+from jitalloc.recording.dry.remedies.edits import Edit, ScriptSurvey
 from jitalloc.recording.dry.settings import conf_variable
 
 _GPUS = (1, 2, 4, *range(8, 65, 8), 96, 128, 192, 256, 512, 1024)
@@ -22,7 +22,7 @@ _NEAR_THE_END = 3
 class Planner:
     """A *dose* is an edit with a number, such as how many blocks to checkpoint."""
 
-    def __init__(self, baseline: Trial, survey: Survey, available: int) -> None:
+    def __init__(self, baseline: ScriptTrial, survey: ScriptSurvey, available: int) -> None:
         self._baseline, self._survey, self._available = baseline, survey, available
         self.doses: list[list[Edit]] = []
         """For each remedy that keeps the results, its edits from the mildest to the strongest."""
@@ -61,7 +61,7 @@ class Planner:
                 self.others.append([edits.optimizer_in_8_bits(survey.optimizer)])
             self.others.append([edits.factored_optimizer(survey.optimizer)])
 
-    def mildest(self, doses: Sequence[Edit]) -> Search[Trial]:
+    def mildest(self, doses: Sequence[Edit]) -> Search[ScriptTrial]:
         """The trial of the mildest dose that fits, or else of the strongest."""
         with_dose = partial(_with_dose, (), doses)
         strongest = trial = yield with_dose(high := len(doses) - 1)
@@ -75,12 +75,17 @@ class Planner:
             return strongest
         return (yield from self._narrow(with_dose, -1, self._baseline, high, trial))
 
-    def _is_near(self, trial: Trial) -> bool:
+    def _is_near(self, trial: ScriptTrial) -> bool:
         return not trial.problem and trial.live + trial.margin < self._available
 
     def _narrow(
-        self, edits_at: Callable[[int], Edits], low: int, failed: Trial, high: int, fitted: Trial
-    ) -> Search[Trial]:
+        self,
+        edits_at: Callable[[int], Edits],
+        low: int,
+        failed: ScriptTrial,
+        high: int,
+        fitted: ScriptTrial,
+    ) -> Search[ScriptTrial]:
         """Guesses by a straight line between the needs, and halves the range every third time."""
         turn = 0
         while high - low > 1:
@@ -95,7 +100,7 @@ class Planner:
                 low, failed = at, failed if trial.problem else trial
         return fitted
 
-    def fewest_gpus(self, gpus: int) -> Search[Trial]:
+    def fewest_gpus(self, gpus: int) -> Search[ScriptTrial]:
         """The trial on the fewest GPUs that fit, or else on the most that were worth trying."""
         counts = sorted({*_GPUS, gpus})
 
@@ -112,7 +117,7 @@ class Planner:
                 return trial
         return (yield from self._narrow(on, low, failed, high, trial))
 
-    def together(self, helpful: Sequence[Edit]) -> Search[Trial]:
+    def together(self, helpful: Sequence[Edit]) -> Search[ScriptTrial]:
         """These edits at once, less each that is not needed. The costliest, the last, go first."""
         trial = yield tuple(helpful)
         for edit in reversed(helpful) if trial.fits else ():

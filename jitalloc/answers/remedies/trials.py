@@ -14,7 +14,7 @@ from jitalloc.answers.explain.explain import explain
 from jitalloc.answers.search.capacity import min_capacity
 from jitalloc.errors import ArgumentError, JitallocError
 from jitalloc.recording.dry.guard.child import Child
-from jitalloc.recording.dry.remedies.edits import Edit, Survey, batch_of, gpus_of
+from jitalloc.recording.dry.remedies.edits import Edit, ScriptSurvey, batch_of, gpus_of
 from jitalloc.traces.trace import Trace
 from jitalloc.units import Size
 
@@ -26,7 +26,7 @@ _MARKED = re.compile(r"(.*)\{(\d+)\}(.*)")
 _NAMED = re.compile(r"--(?!.*(?:eval|val|test))[\w-]*batch(?:[-_]?size)?[= ](\d+)")
 
 
-class Trial(NamedTuple):
+class ScriptTrial(NamedTuple):
     edits: Edits
     fits: bool | None = None
     need: int = 0
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     """Why the run shows nothing, if it does not."""
 
 
-Search = Generator[Edits, Trial, T]
+Search = Generator[Edits, ScriptTrial, T]
 """Yields the edits to try, is sent each trial, and returns what it has found."""
 
 
@@ -71,7 +71,7 @@ class Arguments:
         ]
 
 
-class Trials:
+class ScriptTrials:
     def __init__(
         self,
         script: str,
@@ -84,7 +84,7 @@ class Trials:
         """Runs the script as it is. `options` are those of a dry run."""
         self._script, self._arguments, self._capacity = script, arguments, capacity
         self._workers, self._advance = workers, advance
-        self._options, self.survey = options | {"steps": None}, Survey()
+        self._options, self.survey = options | {"steps": None}, ScriptSurvey()
         with self._start(()) as child:
             self.trace, self.survey = child.outcome()
         self.explanation = explain(self.trace, None, capacity)
@@ -134,19 +134,19 @@ class Trials:
         options = self._options | {"gpus": gpus_of(edits) or self._options["gpus"]}
         return Child(self._script, arguments, options, (edits, self.survey))
 
-    def _judge(self, edits: Edits, child: Child) -> Trial:
+    def _judge(self, edits: Edits, child: Child) -> ScriptTrial:
         try:
             return self._trial(edits, *child.outcome())
         except JitallocError as error:
-            return Trial(edits, problem=str(error))
+            return ScriptTrial(edits, problem=str(error))
 
-    def _trial(self, edits: Edits, trace: Trace, survey: Survey) -> Trial:
+    def _trial(self, edits: Edits, trace: Trace, survey: ScriptSurvey) -> ScriptTrial:
         if edits and trace.origin.doubt:
-            return Trial(edits, problem=trace.origin.doubt)
+            return ScriptTrial(edits, problem=trace.origin.doubt)
         found = explain(trace, None, self._capacity) if edits else self.explanation
         fit = found.fit
         need = fit.need or min_capacity(trace, None).need
-        return Trial(
+        return ScriptTrial(
             edits, fit.fits, need, fit.margin or 0, fit.peak_live, survey.flops, len(trace)
         )
 

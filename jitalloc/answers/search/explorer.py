@@ -178,7 +178,7 @@ class Explorer:
         figures = []
         for setup in self._variants:
             heap = Run(replace(setup, policy=policy)).finish().heap
-            calls = heap.system_allocations + heap.system_frees
+            calls = heap.system_calls()
             figures.append((heap.peaks()[2], heap.reserved, calls))
             for name, gives_back in remedies.items():
                 self.remedies[name] = min(gives_back(heap), self.remedies.get(name, heap.reserved))

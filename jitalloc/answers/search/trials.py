@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jitalloc.engine.contents import Contents, contents_of
+from jitalloc.engine.contents import HeapContents, contents_of
 from jitalloc.engine.heap import NO_LIMIT
 from jitalloc.replay.finishing import finish_for_figures
 from jitalloc.replay.reruns import Reruns
@@ -39,7 +39,7 @@ class _Copy(NamedTuple):
     events: int
     capacities: range
     """Those in which a run passes through this state."""
-    contents: Contents
+    contents: HeapContents
 
 
 class _Shared:
@@ -138,7 +138,7 @@ class Trials:
 
 def _trial(run: Run, capacity: int | None) -> Trial:
     heap = run.heap
-    ran, calls = not heap.failure_count, heap.system_allocations + heap.system_frees
+    ran, calls = not heap.failure_count, heap.system_calls()
     return Trial(
         capacity, ran, heap.peaks()[2], heap.least_refused, calls, heap.retries, run.events
     )

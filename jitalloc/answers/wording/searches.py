@@ -5,6 +5,7 @@ from typing import Any
 
 from jitalloc.answers.wording.notes import DOUBTS
 from jitalloc.answers.wording.templates import say
+from jitalloc.replay.evidence import NOTHING_RECORDED
 from jitalloc.support.text import Headline
 
 Figures = Mapping[str, Any]
@@ -12,7 +13,7 @@ Sentences = Mapping[str, tuple[str, ...]]
 """For each finding, a headline and then the sentences that support it."""
 
 NO_NEED: Sentences = {
-    "nothing recorded": ("Nothing was recorded: the trace has no events and no segments.",),
+    "nothing recorded": (NOTHING_RECORDED,),
     "final state": (
         "The file has no history, only a final state, so it cannot show what the job needs.",
         "Placed afresh, its blocks alone take {need}.",

@@ -45,7 +45,7 @@ def _shown(number: str, prefix: str | None) -> Shown:
     return Shown(int(whole + decimals) * unit // scale, unit // scale if prefix else 0)
 
 
-class Block(NamedTuple):
+class DumpedBlock(NamedTuple):
     size: int
     in_use: bool
     line: int
@@ -57,7 +57,7 @@ class Dump:
     """One dump, which takes the lines of a log as they come."""
 
     request: Shown | None = None
-    blocks: dict[int, Block] = field(default_factory=dict)
+    blocks: dict[int, DumpedBlock] = field(default_factory=dict)
     regions: list[int] = field(default_factory=list)
     in_use: Shown | None = None
     limit: Shown | None = None
@@ -80,7 +80,9 @@ class Dump:
             elif not size or size % ALIGNMENT or address + size >= 2**63:
                 self.broken += 1
             else:
-                self.blocks[address] = Block(size, match[1] != "Free", number, self._new_region)
+                self.blocks[address] = DumpedBlock(
+                    size, match[1] != "Free", number, self._new_region
+                )
                 self._new_region = False
         elif kind == "region":
             if not (self._new_region and self.regions[-1] == int(match[1])):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jitalloc.formats.bfc.dump import ALIGNMENT
 
 
-class Call(NamedTuple):
+class LogLine(NamedTuple):
     """One line about one allocator."""
 
     kind: str
@@ -20,7 +20,7 @@ class Call(NamedTuple):
     line: int
 
 
-def freed_addresses(calls: Sequence[Call]) -> Iterator[tuple[int, int]]:
+def freed_addresses(calls: Sequence[LogLine]) -> Iterator[tuple[int, int]]:
     """The line of each free, and the address of its block. A free that has none is left out.
 
     Of the live blocks of its size, a free takes the one whose bytes are handed out again soonest,
@@ -41,7 +41,7 @@ def freed_addresses(calls: Sequence[Call]) -> Iterator[tuple[int, int]]:
                 yield line, calls[-heapq.heappop(ready[size])[1]].address
 
 
-def _bounds(calls: Sequence[Call]) -> tuple[dict[int, int], dict[int, int]]:
+def _bounds(calls: Sequence[LogLine]) -> tuple[dict[int, int], dict[int, int]]:
     """For each block, the last call that shows it in use, and the first that takes its bytes.
 
     A new block starts a free chunk, so a block that ends where it starts is still in use.

@@ -7,7 +7,7 @@ from typing import Any
 
 from jitalloc.files.source import Source
 from jitalloc.formats.bfc.dump import ALIGNMENT, Dump
-from jitalloc.formats.bfc.frees import Call, freed_addresses
+from jitalloc.formats.bfc.frees import LogLine, freed_addresses
 from jitalloc.formats.devices import Activity, Devices, Menu
 from jitalloc.formats.ledger import BROKEN_LINES, COUNT, POINTER, PoolLedger, pointer
 from jitalloc.support.cards import CARDS, parse_capacity
@@ -66,12 +66,14 @@ def matches(source: Source) -> bool:
 
 def _pair_frees(source: Source) -> dict[int, int]:
     """The address of the free on each line."""
-    calls, dumping = defaultdict[str, list[Call]](list), _UNNAMED
+    calls, dumping = defaultdict[str, list[LogLine]](list), _UNNAMED
     for number, line in source.lines():
         if event := _BRIEF_EVENT.search(line):
-            calls[event[2]].append(Call(event[1], int(event[3]), pointer(event[4] or "0"), number))
+            calls[event[2]].append(
+                LogLine(event[1], int(event[3]), pointer(event[4] or "0"), number)
+            )
         elif chunk := _IN_USE.search(line):
-            calls[dumping].append(Call("InUse", 0, pointer(chunk[1]), number))
+            calls[dumping].append(LogLine("InUse", 0, pointer(chunk[1]), number))
         elif named := _DUMP.search(line):
             dumping = named[1]
     return dict(pair for each in calls.values() for pair in freed_addresses(each))

@@ -9,13 +9,13 @@ from typing import Any
 
 from jitalloc.files.source import Source
 from jitalloc.formats.ledger import PoolLedger
-from jitalloc.formats.paddle.glog import Log, Requests
+from jitalloc.formats.paddle.glog import Messages, Requests
 from jitalloc.traces.origin import agreed
 from jitalloc.traces.trace import Trace
 
 USUAL_ALIGNMENT = 256
 
-_LOG = Log(
+_LOG = Messages(
     "auto_growth_best_fit_allocator.cc",
     {
         "made": "chunk_size_:{N}",

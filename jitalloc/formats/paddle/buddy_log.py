@@ -2,14 +2,14 @@
 
 from jitalloc.files.source import Source
 from jitalloc.formats.ledger import PoolLedger
-from jitalloc.formats.paddle.glog import Log, Requests
+from jitalloc.formats.paddle.glog import Messages, Requests
 from jitalloc.traces.origin import agreed
 from jitalloc.traces.trace import Trace
 from jitalloc.units import MiB
 
 HEADER = 64
 
-_LOG = Log(
+_LOG = Messages(
     "buddy_allocator.cc",
     {
         "made": "min_chunk_size_: {N}, max_chunk_size_:{N}, extra_padding_size_: {N}",

@@ -20,7 +20,7 @@ def _pattern(message: str) -> re.Pattern[str]:
     return re.compile(spaced.replace(r"\{N\}", COUNT).replace(r"\{P\}", _POINTER))
 
 
-class Log:
+class Messages:
     """The messages that one of Paddle's source files prints.
 
     In each of `messages`, `{N}` stands for a count and `{P}` for a pointer. Each of `places`
@@ -91,7 +91,7 @@ class Requests:
             self.failed_beside_idle |= bool(self._ledger.idle)
             self._ledger.fail(self.open.pop(thread).size)
 
-    def finish(self, log: Log, allocators: int) -> None:
+    def finish(self, log: Messages, allocators: int) -> None:
         ledger = self._ledger
         if self.open:
             ledger.notes.append("The log ends within a request, which is taken to have failed.")

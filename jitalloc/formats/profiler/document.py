@@ -20,7 +20,7 @@ _MAX_TIME = 2.0**62
 Arguments = TypeVar("Arguments")
 
 
-class Event(msgspec.Struct, gc=False):
+class ProfileEvent(msgspec.Struct, gc=False):
     name: str | int | None = None
     ph: str | None = None
     cat: str | None = None
@@ -33,15 +33,15 @@ class Event(msgspec.Struct, gc=False):
 
 
 class _Top(msgspec.Struct, rename="camel"):
-    trace_events: list[Event]
+    trace_events: list[ProfileEvent]
     device_properties: Any = None
     base_time_nanoseconds: int | None = None
 
 
-class Memory(msgspec.Struct, gc=False):
+class MemoryEvent(msgspec.Struct, gc=False):
     """An allocation (`change` > 0), a free or a failed request, as either profiler has it."""
 
-    event: Event
+    event: ProfileEvent
     change: int
     address: int | None
     allocated: int | None
@@ -55,11 +55,11 @@ class Document:
 
     def __init__(self, source: Source) -> None:
         self.repairs: dict[str, int] = {}
-        top = decode_json(source, _Top | list[Event], "profiler trace", self.repairs)
+        top = decode_json(source, _Top | list[ProfileEvent], "profiler trace", self.repairs)
         if isinstance(top, list):
             top = _Top(top)
         self.name = source.name
-        self.events: list[Event] = top.trace_events
+        self.events: list[ProfileEvent] = top.trace_events
         self.capacities = _capacities(top.device_properties)
         base = top.base_time_nanoseconds or 0
         self.base_time: int = base // 1000 if 0 <= base < 2**63 else 0
@@ -73,7 +73,7 @@ class Document:
             if event.ts is None or not abs(event.ts) < _MAX_TIME:
                 raise self.error(event, "a memory event needs a time in ts")
 
-    def error(self, event: Event, problem: str) -> TraceError:
+    def error(self, event: ProfileEvent, problem: str) -> TraceError:
         index = next(index for index, each in enumerate(self.events) if each is event)
         return TraceError(f"{self.name}, traceEvents[{index}]: {problem}")
 
@@ -111,7 +111,7 @@ def _capacities(properties: Any) -> dict[str, int]:
     }
 
 
-def by_thread(events: Sequence[Event]) -> dict[Hashable, list[int]]:
+def by_thread(events: Sequence[ProfileEvent]) -> dict[Hashable, list[int]]:
     """The indices of each thread's events. Paddle's `7(Python)` and `7(C++)` are one thread."""
     rows: dict[tuple[Any, Any], list[int]] = defaultdict(list)
     for row, event in enumerate(events):

@@ -10,7 +10,7 @@ import numpy as np
 from jitalloc.engine.ops import OP_ALLOC
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import Activity, Devices, Menu, NoEvents, labelled
-from jitalloc.formats.profiler.document import Document, Event, Memory
+from jitalloc.formats.profiler.document import Document, MemoryEvent, ProfileEvent
 from jitalloc.formats.profiler.operators import enclosing_stacks
 from jitalloc.formats.profiler.pairing import Pairing, in_order
 from jitalloc.formats.steps import number_steps
@@ -37,7 +37,7 @@ class Profiler(NamedTuple):
     gpu_allocator: str
     arguments: type
     """The shape of a memory event's `args`."""
-    memory: Callable[[Event, Any], tuple[str, Memory] | None]
+    memory: Callable[[ProfileEvent, Any], tuple[str, MemoryEvent] | None]
     """The device and the meaning of a memory event, if it is of a block."""
     totals_count_older_cpu_blocks: bool
 
@@ -56,7 +56,9 @@ def profile_devices(source: Source, profiler: Profiler) -> Devices:
     return labelled(menu, lambda name: _trace(document, profiler, names[name][1], memory[name]))
 
 
-def _trace(document: Document, profiler: Profiler, device: str, recorded: list[Memory]) -> Trace:
+def _trace(
+    document: Document, profiler: Profiler, device: str, recorded: list[MemoryEvent]
+) -> Trace:
     """The trace of one device. Memory that predates the profile is its first events."""
     on_gpu = device.startswith("cuda:")
     memory, breaks = in_order([each for each in recorded if on_gpu or not each.failed])
@@ -108,9 +110,9 @@ def _trace(document: Document, profiler: Profiler, device: str, recorded: list[M
     return assemble(columns, origin)
 
 
-def _by_device(document: Document, profiler: Profiler) -> dict[tuple[str, str], list[Memory]]:
+def _by_device(document: Document, profiler: Profiler) -> dict[tuple[str, str], list[MemoryEvent]]:
     """The memory events of each process and device."""
-    devices: dict[tuple[str, str], list[Memory]] = defaultdict(list)
+    devices: dict[tuple[str, str], list[MemoryEvent]] = defaultdict(list)
     decoded = map(profiler.memory, document.memory, document.arguments(profiler.arguments))
     for device, memory in filter(None, decoded):
         devices[str(memory.event.pid), device].append(memory)
@@ -119,20 +121,20 @@ def _by_device(document: Document, profiler: Profiler) -> dict[tuple[str, str], 
     return dict(sorted(devices.items()))
 
 
-def _check(document: Document, memory: list[Memory]) -> None:
+def _check(document: Document, memory: list[MemoryEvent]) -> None:
     for each in memory:
         in_range = abs(each.change) <= MAX_SIZE and abs(each.allocated or 0) <= MAX_SIZE
         if not (in_range and 0 <= (each.reserved or 0) <= MAX_SIZE):
             raise document.error(each.event, f"a size is not from 0 to {format_size(MAX_SIZE)}")
 
 
-def _total_before(memory: list[Memory]) -> int:
+def _total_before(memory: list[MemoryEvent]) -> int:
     if not memory or memory[0].allocated is None:
         return 0
     return memory[0].allocated - (0 if memory[0].failed else memory[0].change)
 
 
-def _notes(device: str, memory: list[Memory], rest: int, breaks: int) -> list[str]:
+def _notes(device: str, memory: list[MemoryEvent], rest: int, breaks: int) -> list[str]:
     notes = [CPU_ESTIMATE] if device == CPU else []
     if rest:
         notes.append(

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from jitalloc.formats.profiler.document import Event, by_thread
+from jitalloc.formats.profiler.document import ProfileEvent, by_thread
 from jitalloc.traces.origin import Frame, Stack
 
 MAX_DEPTH = 256
@@ -17,7 +17,7 @@ _VARYING = re.compile(r"(?<=Step)#\d+|\[[\d.]+ [mnu]?s\]$| at 0x[0-9a-f]+")
 
 
 def enclosing_stacks(
-    events: Sequence[Event], instants: Sequence[Event]
+    events: Sequence[ProfileEvent], instants: Sequence[ProfileEvent]
 ) -> tuple[list[int], tuple[Stack, ...]]:
     """The number of each instant's stack, and the stacks. `instants` are in time order."""
     spans = [event for event in events if event.ph == "X" and event.dur and event.ts is not None]
@@ -48,7 +48,7 @@ def enclosing_stacks(
     return found, tuple(numbers)
 
 
-def _covering(spans: list[Event], times: np.ndarray) -> list[tuple[float, float, object]]:
+def _covering(spans: list[ProfileEvent], times: np.ndarray) -> list[tuple[float, float, object]]:
     """The spans that cover any of the times. The last is the earliest and outermost."""
     start = np.array([span.ts for span in spans], float)
     with np.errstate(over="ignore", invalid="ignore"):

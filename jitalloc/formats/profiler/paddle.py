@@ -7,7 +7,7 @@ import msgspec
 
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import Devices
-from jitalloc.formats.profiler.document import Event, Memory
+from jitalloc.formats.profiler.document import MemoryEvent, ProfileEvent
 from jitalloc.formats.profiler.events import Profiler, profile_devices
 
 _START = re.compile(
@@ -24,12 +24,12 @@ class _Arguments(msgspec.Struct, gc=False):
     current_reserved: int | None = None
 
 
-def _memory(event: Event, args: _Arguments) -> tuple[str, Memory] | None:
+def _memory(event: ProfileEvent, args: _Arguments) -> tuple[str, MemoryEvent] | None:
     if event.cat in _SEGMENT_EVENTS:
         return None  # the events of blocks carry the reserved total too
     place = args.place.lower().removeprefix("place(").removesuffix(")").replace("gpu:", "cuda:")
     totals = args.current_allocated, args.current_reserved
-    return place, Memory(event, args.increase_bytes, args.addr, *totals)
+    return place, MemoryEvent(event, args.increase_bytes, args.addr, *totals)
 
 
 _PROFILER = Profiler(

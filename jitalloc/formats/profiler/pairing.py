@@ -5,7 +5,7 @@ from itertools import groupby, pairwise, starmap
 from operator import attrgetter
 
 from jitalloc.engine.ops import OP_ALLOC, OP_FREE
-from jitalloc.formats.profiler.document import Memory
+from jitalloc.formats.profiler.document import MemoryEvent
 
 EMPTY = "dropped memory events of 0 bytes"
 OVERWRITTEN = "blocks freed where their address was allocated again"
@@ -14,7 +14,7 @@ _MAX_TIE = 64
 _TIME = attrgetter("event.ts")
 
 
-def in_order(memory: list[Memory]) -> tuple[list[Memory], int]:
+def in_order(memory: list[MemoryEvent]) -> tuple[list[MemoryEvent], int]:
     """The events by time, and how often a total is then not the one before plus the change.
 
     Events of the same instant keep their order, unless their totals call for another.
@@ -22,21 +22,21 @@ def in_order(memory: list[Memory]) -> tuple[list[Memory], int]:
     memory = sorted(memory, key=_TIME)
     if all(starmap(_follows, pairwise(memory))):
         return memory, 0
-    ordered: list[Memory] = []
+    ordered: list[MemoryEvent] = []
     for _, group in groupby(memory, key=_TIME):
         tied = list(group)
         ordered += _chained(ordered[-1], tied) if ordered and len(tied) <= _MAX_TIE else tied
     return ordered, sum(not _follows(*pair) for pair in pairwise(ordered))
 
 
-def _follows(earlier: Memory, later: Memory) -> bool:
+def _follows(earlier: MemoryEvent, later: MemoryEvent) -> bool:
     if earlier.allocated is None or later.allocated is None:
         return True
     change = 0 if later.failed else later.change
     return earlier.allocated + change == later.allocated
 
 
-def _chained(last: Memory, tied: list[Memory]) -> list[Memory]:
+def _chained(last: MemoryEvent, tied: list[MemoryEvent]) -> list[MemoryEvent]:
     chain, rest = [last], list(tied)
     while rest:
         row = next((row for row, each in enumerate(rest) if _follows(chain[-1], each)), None)
@@ -52,7 +52,7 @@ class Pairing:
     Without addresses, a free goes to the latest live block of its size.
     """
 
-    def __init__(self, memory: list[Memory]) -> None:
+    def __init__(self, memory: list[MemoryEvent]) -> None:
         self.events: list[tuple[int, int, int]] = []
         """The op, the id and the row of the memory event."""
         self.older: list[int] = []

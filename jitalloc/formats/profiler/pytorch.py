@@ -6,7 +6,7 @@ import msgspec
 
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import Devices
-from jitalloc.formats.profiler.document import OUT_OF_MEMORY, Event, Memory
+from jitalloc.formats.profiler.document import OUT_OF_MEMORY, MemoryEvent, ProfileEvent
 from jitalloc.formats.profiler.events import Profiler, profile_devices
 from jitalloc.traces.tables.owners import CPU
 
@@ -26,10 +26,10 @@ class _Arguments(msgspec.Struct, gc=False):
     reserved: int | None = msgspec.field(name="Total Reserved", default=None)
 
 
-def _memory(event: Event, args: _Arguments) -> tuple[str, Memory]:
+def _memory(event: ProfileEvent, args: _Arguments) -> tuple[str, MemoryEvent]:
     kind = _DEVICE_TYPES.get(args.kind, f"type{args.kind}")
     failed = event.name == OUT_OF_MEMORY
-    memory = Memory(event, args.change, args.address, args.allocated, args.reserved, failed)
+    memory = MemoryEvent(event, args.change, args.address, args.allocated, args.reserved, failed)
     return f"{kind}:{max(args.index, 0)}" if args.kind else CPU, memory
 
 

@@ -10,7 +10,7 @@ from jitalloc.formats.snapshot.lifetimes import Lifetimes, find_lifetimes, start
 from jitalloc.formats.snapshot.releases import program_releases
 from jitalloc.formats.snapshot.segments import Rewound, count_outside_segments, rewind_segments
 from jitalloc.formats.snapshot.settings import Settings, read_settings
-from jitalloc.formats.snapshot.tables import MAP, OOM, OTHER, SEGMENT_ALLOC, Contents, Snapshot
+from jitalloc.formats.snapshot.tables import MAP, OOM, OTHER, SEGMENT_ALLOC, Snapshot, WholeSnapshot
 from jitalloc.formats.snapshot.unstated import lacks_freed_blocks, with_unstated
 from jitalloc.traces.origin import FAILURE, UNKNOWN, Origin, Recording
 from jitalloc.traces.trace import Trace, assemble
@@ -29,7 +29,7 @@ FILTERED = (
 
 def devices_of(data: Any, name: str) -> Devices:
     """The devices of a snapshot that is already loaded. `data` is left as it is."""
-    contents = Contents(data, name)
+    contents = WholeSnapshot(data, name)
     return Devices(Menu(name, contents.present()), lambda device: _trace(contents.tabulate(device)))
 
 

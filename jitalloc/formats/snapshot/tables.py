@@ -57,7 +57,7 @@ class Entries(NamedTuple):
     time: np.ndarray
 
 
-class Blocks(NamedTuple):
+class LiveBlocks(NamedTuple):
     """The blocks in use when the snapshot was taken."""
 
     address: np.ndarray
@@ -77,7 +77,7 @@ class Snapshot:
     entries: Entries
     segments: np.ndarray
     """The final segments, in address order."""
-    blocks: Blocks
+    blocks: LiveBlocks
     settings: Any
     stacks: StackNumbers
     marks: list[TimeRange]
@@ -94,7 +94,7 @@ class Snapshot:
         return np.fromiter(map(self.stacks.number, frames), np.int64)[index]
 
 
-class Contents:
+class WholeSnapshot:
     """A whole snapshot, sorted by device."""
 
     def __init__(self, data: Any, source: str) -> None:
@@ -244,7 +244,7 @@ def _segments(records: Records, stream: np.ndarray, pool: np.ndarray) -> np.ndar
     return table
 
 
-def _blocks(records: Records, segments: np.ndarray) -> Blocks:
+def _blocks(records: Records, segments: np.ndarray) -> LiveBlocks:
     lists = records.values("blocks", ())
     if not _are_distinct_lists(lists):
         raise records.error(0, "each segment must have a list of blocks of its own")
@@ -276,7 +276,7 @@ def _blocks(records: Records, segments: np.ndarray) -> Blocks:
     requested = asked.sizes("requested_size", 0)
     requested = np.where((requested > 0) & (requested <= size[live]), requested, size[live])
     pending = state[live] == _PENDING
-    return Blocks(
+    return LiveBlocks(
         address[live], size[live], requested, pending, segment[live], asked.values("frames")
     )
 

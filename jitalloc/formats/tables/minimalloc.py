@@ -27,7 +27,7 @@ COLUMNS = ("id", "lower", "upper", "size")
 EMPTY_LIFETIMES = "dropped blocks whose lifetime is empty"
 
 
-class Lifetimes(NamedTuple):
+class Intervals(NamedTuple):
     """Each block is live from `lower` up to, but not at, `upper`."""
 
     ids: list[str]
@@ -36,7 +36,7 @@ class Lifetimes(NamedTuple):
     size: np.ndarray
 
 
-_Parsed = tuple[Lifetimes, np.ndarray, Places]
+_Parsed = tuple[Intervals, np.ndarray, Places]
 """With the alignment and the place of each block."""
 
 
@@ -93,10 +93,10 @@ def _parse(columns: Mapping[str, np.ndarray], places: Places, delimiter: str) ->
     if named_total and size[-1] == size[:-1].sum():
         raise places.error(len(ids) - 1, "this row is a total and not a block; remove it")
     alignment = integers("alignment", texts.get("alignment", np.empty(0)), places, blank=1)
-    return Lifetimes(ids, lower, upper, size), alignment, places
+    return Intervals(ids, lower, upper, size), alignment, places
 
 
-def read_lifetimes(source: Source, device: int | str | None = None) -> tuple[Lifetimes, list[str]]:
+def read_lifetimes(source: Source, device: int | str | None = None) -> tuple[Intervals, list[str]]:
     """The lifetimes of one device of a file, and any note on which device that is.
 
     Raises `TraceError`, naming the line. That includes what cannot be planned: an empty lifetime,
@@ -124,7 +124,7 @@ def read(source: Source) -> Devices:
     return Devices(menu, lambda name: _trace(parse(name)[0], menu.origin_of(name, origin)))
 
 
-def _trace(lifetimes: Lifetimes, origin: Origin) -> Trace:
+def _trace(lifetimes: Intervals, origin: Origin) -> Trace:
     """Blocks are numbered by row. At each moment the frees come before the allocations."""
     _, lower, upper, size = lifetimes
     rows = np.flatnonzero(lower < upper)
@@ -147,7 +147,7 @@ def _is_plan(source: Source) -> bool:
 
 
 def write_plan(
-    path: str | os.PathLike[str], lifetimes: Lifetimes, offsets: np.ndarray, overwrite: bool = False
+    path: str | os.PathLike[str], lifetimes: Intervals, offsets: np.ndarray, overwrite: bool = False
 ) -> None:
     """Save a plan whole or not at all. An id that looks like a formula gets a leading `'`."""
     check_plan_path(path, overwrite)

@@ -13,7 +13,7 @@ from jitalloc.recording.dry.log import Log, callers, refusal
 from jitalloc.recording.dry.ranks import collectives
 from jitalloc.recording.dry.rules.blocks import Blocks
 from jitalloc.recording.dry.rules.table import Rule, rules_for
-from jitalloc.recording.dry.storages import META, Block, block_of, on_gpu, place_new, tensors_in
+from jitalloc.recording.dry.storages import META, GpuBlock, block_of, on_gpu, place_new, tensors_in
 from jitalloc.recording.dry.values import ALL_SELECTED, PREDICATES, SELECTIONS, Values
 from jitalloc.support.cards import Card
 
@@ -42,7 +42,7 @@ class Operators(hooks.DispatchMode):
         self._log, self._runner = log, MetaRunner()
         self.values = Values(log, self._runner)
         self._rules, self._blocks = rules_for(card), Blocks(log, card)
-        self._operand: weakref.ref[Block] | None = None
+        self._operand: weakref.ref[GpuBlock] | None = None
         """The block that the last operator's result takes over, if it dies before the next."""
 
     def __torch_dispatch__(
@@ -120,7 +120,7 @@ class Operators(hooks.DispatchMode):
             self._offer_operand(call, made[0])
         return result
 
-    def _is_for_gpu(self, call: Call, blocks: list[Block | None]) -> bool:
+    def _is_for_gpu(self, call: Call, blocks: list[GpuBlock | None]) -> bool:
         """False for an operator on tensors that the program itself has put on the meta device."""
         if self.destination:
             return self.destination == "cuda"

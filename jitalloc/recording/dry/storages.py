@@ -1,7 +1,7 @@
 """Ties a block of the log to each storage that stands for GPU memory.
 
-Such a storage is on the meta device and carries a `Block` as an attribute, so the block dies with
-it. A meta storage with no block is one that the program itself put on the meta device.
+Such a storage is on the meta device and carries a `GpuBlock` as an attribute, so the block dies
+with it. A meta storage with no block is one that the program itself put on the meta device.
 """
 
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ def require_own(index: int | None) -> None:
         raise refusal(f"a dry run has one GPU, {gpu()}, so it cannot use cuda:{index}")
 
 
-class Block:
+class GpuBlock:
     """The GPU memory of one storage."""
 
     def __init__(self, log: Log, size: int, form: Form) -> None:
@@ -41,7 +41,7 @@ class Block:
         """Whether `values` was computed from choices that were taken to be even."""
         self.default_guess: Any = None
         """The value to guess for unknown contents, where the usual guess would mislead."""
-        self.successor: Block | None = None
+        self.successor: GpuBlock | None = None
         """A block that takes this one's place in the log, if this one dies now."""
         self.id = log.allocate(size, form=form)
 
@@ -63,7 +63,7 @@ def on_gpu(tensor: Any) -> bool:
         return tensor.is_meta and hasattr(hooks.storage_of(tensor), "dry_run_block")
 
 
-def block_of(tensor: Any, log: Log) -> Block | None:
+def block_of(tensor: Any, log: Log) -> GpuBlock | None:
     """The tensor's block, if it is on the GPU.
 
     It logs a storage that has been resized, and one that an earlier dry run left on the GPU.
@@ -81,14 +81,14 @@ def block_of(tensor: Any, log: Log) -> Block | None:
     return block
 
 
-def place(tensor: Any, log: Log) -> Block:
+def place(tensor: Any, log: Log) -> GpuBlock:
     """Put a meta tensor's storage on the GPU."""
     storage = hooks.storage_of(tensor)
-    storage.dry_run_block = Block(log, storage.nbytes(), (tuple(tensor.shape), tensor.dtype))
+    storage.dry_run_block = GpuBlock(log, storage.nbytes(), (tuple(tensor.shape), tensor.dtype))
     return storage.dry_run_block
 
 
-def place_new(tensors: Iterable[Any], log: Log) -> list[Block]:
+def place_new(tensors: Iterable[Any], log: Log) -> list[GpuBlock]:
     """Put on the GPU those of the meta tensors that are not there yet."""
     return [place(each, log) for each in tensors if each.is_meta and not on_gpu(each)]
 

@@ -57,7 +57,7 @@ def test_an_alignment_that_a_plan_could_break_is_refused():
 
 
 def side_by_side(ids):
-    return minimalloc.Lifetimes(ids, *(np.full(len(ids), value) for value in (0, 1, 8)))
+    return minimalloc.Intervals(ids, *(np.full(len(ids), value) for value in (0, 1, 8)))
 
 
 def test_a_plan_is_safe_in_a_spreadsheet_and_reads_back(tmp_path):

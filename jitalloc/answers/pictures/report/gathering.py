@@ -14,10 +14,10 @@ from jitalloc.answers.facts import LIVE_DATA
 from jitalloc.answers.grouping import maxima_by, sums_by
 from jitalloc.answers.pictures.blockmap import block_map, bytes_by_part, limit_of
 from jitalloc.answers.pictures.report.history import History, follow
-from jitalloc.answers.pictures.report.stack_table import (
+from jitalloc.answers.pictures.report.stack_tree import (
     NO_STACK,
     OLD_WITHOUT_STACK,
-    StackTable,
+    StackTree,
     encoded,
 )
 from jitalloc.answers.pictures.report.timeline import Timeline, let_go_at
@@ -60,7 +60,7 @@ def gather(question: Question) -> tuple[list[View], str, int]:
     With them come the JSON for each view's first picture, and the worst trace's count of events.
     """
     count = min(len(question.ranks) or 1, _MOST_VIEWS)
-    stacks = StackTable(count)
+    stacks = StackTree(count)
     worst = _Replayed(question, stacks, count)
     ranks = worst.explanation.ranks[1:]
     kept = sorted(ranks, key=lambda rank: (rank.fits is not False, -rank.peak_live))
@@ -96,7 +96,7 @@ def _deltas(column: np.ndarray) -> np.ndarray:
 class _Replayed:
     """One of a page's `views` traces. Its stacks go into `stacks`."""
 
-    def __init__(self, question: Question, stacks: StackTable, views: int) -> None:
+    def __init__(self, question: Question, stacks: StackTree, views: int) -> None:
         self.question = question
         self.outcome = outcome = question.failing_outcome()
         self.explanation = explanation = explain_outcome(question, outcome)

@@ -100,7 +100,7 @@ def _watch(setup: Setup, changes: np.ndarray) -> tuple[Run, np.ndarray] | None:
     rows, calls, work = [], 0, 0
     for piece in run.slices():
         event, calls_before = run.events - 1, calls
-        calls = heap.system_allocations + heap.system_frees
+        calls = heap.system_calls()
         if changes[event]:
             work += heap.blocks + _SEGMENT_WORK * heap.segments
             if work > _MOST_WORK or not _has_only_live_and_free(heap):

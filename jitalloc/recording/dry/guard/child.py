@@ -26,7 +26,7 @@ from jitalloc.recording.dry.guard.session import (
 )
 from jitalloc.recording.dry.log import Log
 from jitalloc.recording.dry.patches import Patches
-from jitalloc.recording.dry.remedies.edits import Edit, Survey
+from jitalloc.recording.dry.remedies.edits import Edit, ScriptSurvey
 from jitalloc.recording.dry.script import run_script
 from jitalloc.recording.recorder import import_torch
 from jitalloc.support.garbage import collect_as_usual, no_collections
@@ -38,7 +38,7 @@ _OUTPUT, _ERRORS = 1, 2
 _PR_SET_PDEATHSIG = 1
 
 
-Edited = tuple[Sequence[Edit], Survey]
+Edited = tuple[Sequence[Edit], ScriptSurvey]
 """The arguments of `Editing`."""
 
 
@@ -85,7 +85,7 @@ class Child(ExitStack):
             self._status = os.waitstatus_to_exitcode(ended[1])
         return self._status is not None
 
-    def outcome(self) -> tuple[Trace, Survey]:
+    def outcome(self) -> tuple[Trace, ScriptSurvey]:
         """Waits. Raises what `run_script` does, and `StateError` if the child gives no answer."""
         self.has_ended(waiting=0)
         if (status := self._status) or not self._answer.stat().st_size:
@@ -121,7 +121,7 @@ def _run_and_exit(
         os.dup2(_ERRORS, _OUTPUT)
         sys.stdout = sys.stderr
         descriptor, patches = os.open(answer, os.O_WRONLY | os.O_CREAT, 0o600), Patches()
-        outcome: tuple[Trace, Survey] | BaseException
+        outcome: tuple[Trace, ScriptSurvey] | BaseException
         try:
             with no_collections():
                 _import_torch().set_num_threads(1)  # OpenMP would wait for the parent's threads
@@ -148,7 +148,7 @@ def _run_and_exit(
 
 def _run(
     path: str, arguments: Sequence[str], options: dict[str, Any], edited: Edited | None
-) -> tuple[Trace, Survey]:
+) -> tuple[Trace, ScriptSurvey]:
     from jitalloc.recording.dry.remedies.editing import Editing
 
     editing = edited and Editing(*edited)
@@ -161,7 +161,7 @@ def _run(
             editing.install(patches, log)
 
     trace = run_script(path, arguments, **options, prepare=prepare).trace
-    return trace, editing.survey() if editing else Survey()
+    return trace, editing.survey() if editing else ScriptSurvey()
 
 
 def _import_torch() -> Any:

@@ -29,7 +29,7 @@ class Size(NamedTuple):
     characters: int = 0
 
 
-class Source:
+class Feed:
     """What the passes of one loop, or over one data loader, have shown."""
 
     def __init__(self) -> None:

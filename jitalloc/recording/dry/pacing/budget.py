@@ -15,18 +15,18 @@ _HARMLESS_BYTES, _HARMLESS_SHARE = 16 * MiB, 0.01
 _USUAL_ROUNDS = 1000
 
 
-class Mark(NamedTuple):
+class Instant(NamedTuple):
     """A moment of a dry run."""
 
     operators: int
     seconds: float
 
 
-def now(log: Log) -> Mark:
-    return Mark(log.operators, time.monotonic())
+def now(log: Log) -> Instant:
+    return Instant(log.operators, time.monotonic())
 
 
-def spent(log: Log, since: Mark, is_timed: bool = True) -> float:
+def spent(log: Log, since: Instant, is_timed: bool = True) -> float:
     """The budgets used since that moment."""
     seconds = time.monotonic() - since.seconds if is_timed else 0
     return max((log.operators - since.operators) / OPERATORS, seconds / _SECONDS)

@@ -10,8 +10,8 @@ from typing import Any
 from jitalloc.recording.dry import hooks
 from jitalloc.recording.dry.log import Log, call_site
 from jitalloc.recording.dry.pacing import trainers
-from jitalloc.recording.dry.pacing.batches import Shapes, Source, measure
-from jitalloc.recording.dry.pacing.budget import Mark, is_growing, now, spent
+from jitalloc.recording.dry.pacing.batches import Feed, Shapes, measure
+from jitalloc.recording.dry.pacing.budget import Instant, is_growing, now, spent
 from jitalloc.recording.dry.pacing.milestones import Milestones
 
 _LEAST_ROUNDS = 3
@@ -32,7 +32,7 @@ class Loops:
         self.has_optimizer = self.shortened = self.cut_while_growing = False
         self.running: weakref.WeakSet[Loop] = weakref.WeakSet()
         """The unfinished loops that have used the GPU."""
-        self.sources: dict[object, Source] = defaultdict(Source)
+        self.feeds: dict[object, Feed] = defaultdict(Feed)
         self.cut_sites: set[object] = set()
         self.milestones = Milestones(log)
         self._news, self._stack_count = now(log), 0
@@ -41,7 +41,7 @@ class Loops:
     def awaits_step(self) -> bool:
         return self.has_optimizer and self.log.step < 2
 
-    def news(self) -> Mark:
+    def news(self) -> Instant:
         """The last moment at which the script was seen to do something new."""
         if self._stack_count != self.log.stack_count:
             self.renew()
@@ -70,7 +70,7 @@ class Loop:
         self.start, self.rounds = now(loops.log), 0
         self._calls, self._backward_passes = loops.model_calls, loops.backward_passes
         self._last: tuple[Shapes, int] = ((), 0)
-        self._source = loops.sources[loader] if loader else None
+        self._feed = loops.feeds[loader] if loader else None
         """For a `for` loop, None until it has used the GPU: most loops never do."""
         self._levels: list[int] = []
         self._chosen: list[Any] | None = None
@@ -92,29 +92,29 @@ class Loop:
             return self._next_chosen()
         if self.rounds and log.operators > self.start.operators:
             loops.running.add(self)
-            if self._source is None:
-                self._source = loops.sources[call_site()]
-                self._source.see(*self._last)
-        source, operators = self._source, log.operators
-        if source:
-            source.feeds_model |= self._has_run_model
+            if self._feed is None:
+                self._feed = loops.feeds[call_site()]
+                self._feed.see(*self._last)
+        feed, operators = self._feed, log.operators
+        if feed:
+            feed.feeds_model |= self._has_run_model
             self._levels.append(log.live_bytes)
         try:
             item = next(self._items)
         except StopIteration:
             loops.running.discard(self)
-            if source:
-                source.seen_all = True
+            if feed:
+                feed.seen_all = True
             raise
         self._fetch_uses_gpu |= log.operators > operators
         self.rounds += 1
-        if self.rounds == 1 or source:
+        if self.rounds == 1 or feed:
             self._last = measure(item)
-        if source:
-            source.see(*self._last)
-            source.seen_all |= self._rounds_left == 0
-            if self._should_cut(source):
-                self._cut(source, item)
+        if feed:
+            feed.see(*self._last)
+            feed.seen_all |= self._rounds_left == 0
+            if self._should_cut(feed):
+                self._cut(feed, item)
                 return self._next_chosen()
         return item
 
@@ -127,13 +127,13 @@ class Loop:
     def _rounds_left(self) -> int | None:
         return None if self._length is None else max(self._length - self.rounds, 0)
 
-    def _should_cut(self, source: Source) -> bool:
+    def _should_cut(self, feed: Feed) -> bool:
         loops, log, left = self._loops, self._loops.log, self._rounds_left
         if not loops.may_cut or log.closed or self.rounds < self._least_rounds or left == 0:
             return False
         if loops.awaits_step and loops.backward_passes > self._backward_passes:
             return False
-        if not (source.was_cut and self._has_run_model):
+        if not (feed.was_cut and self._has_run_model):
             used = spent(log, max(self.start, loops.news()), self._has_run_model)
             if used < 1 or self.rounds == _LEAST_ROUNDS:
                 return False
@@ -164,16 +164,16 @@ class Loop:
             for other in self._loops.running
         )
 
-    def _cut(self, source: Source, item: Any) -> None:
+    def _cut(self, feed: Feed, item: Any) -> None:
         loops = self._loops
         loops.shortened = True
         loops.cut_while_growing |= is_growing(loops.log, self._levels, self._rounds_left)
         self._chosen = [item]
-        if not (self._loader and source.was_cut):
+        if not (self._loader and feed.was_cut):
             is_on_host = self._loader and not self._fetch_uses_gpu
             with hooks.without_dispatch_modes() if is_on_host else nullcontext():
-                self._chosen = source.choose(self._items, item)
-        source.was_cut = True
+                self._chosen = feed.choose(self._items, item)
+        feed.was_cut = True
         if (site := call_site()) not in loops.cut_sites:
             loops.cut_sites.add(site)
             loops.renew()  # what follows the loop gets a budget of its own

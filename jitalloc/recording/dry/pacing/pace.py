@@ -74,8 +74,8 @@ class Pace:
     def completed(self, coverage: Coverage) -> Coverage:
         """The coverage with what following the script has shown."""
         loops = self._loops
-        sources = [source for source in loops.sources.values() if source.feeds_model]
-        batches = {shapes for source in sources for shapes in source.shapes if shapes}
+        feeds = [feed for feed in loops.feeds.values() if feed.feeds_model]
+        batches = {shapes for feed in feeds for shapes in feed.shapes if shapes}
         kinds = max([self._log.most_sizes, *(len(site.shapes) for site in self._sites.values())])
         is_unexplained = kinds > max(len(batches), 1)
         is_partial = self._stopped or loops.shortened
@@ -84,9 +84,9 @@ class Pace:
             ended="budget" if self._stopped and self._steps is None else coverage.ended,
             model_calls=loops.model_calls,
             shortened=loops.shortened,
-            shapes_varied=kinds > 1 or any(len(source.shapes) > 1 for source in sources),
+            shapes_varied=kinds > 1 or any(len(feed.shapes) > 1 for feed in feeds),
             larger_may_follow=is_partial
-            and (is_unexplained or any(source.may_have_larger for source in sources)),
+            and (is_unexplained or any(feed.may_have_larger for feed in feeds)),
             still_growing=self._growing or loops.cut_while_growing,
             awaits_step=is_partial and loops.may_cut and loops.awaits_step,
         )

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from jitalloc.recording.dry.calls import Call
 from jitalloc.recording.dry.log import Log, callers
 from jitalloc.recording.dry.patches import Patches
-from jitalloc.recording.dry.remedies.edits import Edit, Survey
+from jitalloc.recording.dry.remedies.edits import Edit, ScriptSurvey
 from jitalloc.recording.dry.rules.blocks import Blocks
 from jitalloc.recording.dry.storages import tensors_in
 
@@ -27,14 +27,14 @@ _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.")
 class Editing:
     """`known` is the survey of an earlier run, which says what the lines call `model`."""
 
-    def __init__(self, edits: Sequence[Edit], known: Survey) -> None:
+    def __init__(self, edits: Sequence[Edit], known: ScriptSurvey) -> None:
         self._edits, self._model = edits, (known.model_class, known.model)
         self._built, self._batches = Counter[str](), Counter[int]()
         self._accumulated = min(max((edit.accumulated for edit in edits), default=1), _MOST_BATCHES)
         self._is_accumulating = False
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._survey, self._weights, self._flops = Survey(), 0, 0
+        self._survey, self._weights, self._flops = ScriptSurvey(), 0, 0
 
     def install(self, patches: Patches, log: Log) -> None:
         def count(
@@ -60,7 +60,7 @@ class Editing:
             patches.wrap(owner, "zero_grad", self._clear)
         self._run("top")
 
-    def survey(self) -> Survey:
+    def survey(self) -> ScriptSurvey:
         libraries = [name for name in sys.modules if name.partition(".")[0] in _LIBRARIES]
         return self._survey._replace(
             flops=self._flops // self._accumulated, libraries=tuple(libraries)

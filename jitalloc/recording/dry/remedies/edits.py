@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 
-class Survey(NamedTuple):
+class ScriptSurvey(NamedTuple):
     """What a dry run has shown of a script's model and optimizer."""
 
     model: int | None = None
@@ -84,7 +84,7 @@ def smaller_batch(batch: int, arguments: str) -> Edit:
     return Edit(f"batch {batch}", "command", f"the arguments {arguments}", True, batch)
 
 
-def accumulation(survey: Survey, batch: int, times: int, arguments: str) -> Edit:
+def accumulation(survey: ScriptSurvey, batch: int, times: int, arguments: str) -> Edit:
     lines = (
         f"# Run with {arguments!r}. A Trainer needs only {times} times its steps of accumulation.\n"
         f"(loss / {times}).backward()\n"
@@ -100,7 +100,7 @@ def more_gpus(gpus: int) -> Edit:
     return Edit(f"{gpus} GPU{'s' * (gpus > 1)}", "command", f"{gpus} processes in all", gpus=gpus)
 
 
-def checkpointing(survey: Survey, count: int) -> Edit:
+def checkpointing(survey: ScriptSurvey, count: int) -> Edit:
     """Of the first blocks."""
     found = f"[m for m in model.modules() if type(m).__name__ in {list(survey.block_classes)}]"
     if not survey.block_classes:
@@ -128,7 +128,7 @@ def autocast() -> Edit:
     return Edit("bfloat16 autocast", "model", f"import torch\n{_AUTOCAST}", True)
 
 
-def bfloat16(survey: Survey) -> Edit:
+def bfloat16(survey: ScriptSurvey) -> Edit:
     lines = "import torch\nmodel.to(torch.bfloat16)" + f"\n{_AUTOCAST}" * survey.takes_floats
     if survey.model_type and not survey.takes_floats:  # rotary frequencies must stay in float32
         lines = "for weight in model.parameters():\n    weight.data = weight.data.bfloat16()"

@@ -1,4 +1,4 @@
-// The table of stacks that stack_table.py wrote, one stack as a list, and many as a tree.
+// The table of stacks that stack_tree.py wrote, one stack as a list, and many as a tree.
 
 const [NO_STACK, LEFT_OUT, OLD_WITHOUT_STACK] = [0, 1, 2];
 const KINDS = ["native", "library", "own"];

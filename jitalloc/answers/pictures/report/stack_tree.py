@@ -26,7 +26,7 @@ def encoded(data: Any) -> str:
     return text.replace("<", "\\u003c")
 
 
-class StackTable:
+class StackTree:
     """Each stack has a source line and an innermost call. Stacks share their outer calls."""
 
     def __init__(self, traces: int) -> None:
