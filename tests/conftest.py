@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 from collections import Counter
 from pathlib import Path
@@ -22,6 +23,13 @@ def absent(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def need(module):
+    """An optional library, which CI must have."""
+    if importlib.util.find_spec(module) is None:
+        absent(f"{module} is not installed")
+    return importlib.import_module(module)
 
 
 @pytest.fixture(scope="session")

@@ -1,31 +1,24 @@
-import importlib.util
 import sys
 
 import pytest
 
-from tests.conftest import absent
-
-
-def _need(module):
-    if importlib.util.find_spec(module) is None:
-        absent(f"{module} is not installed")
-    return importlib.import_module(module)
+from tests.conftest import need
 
 
 @pytest.fixture(scope="session")
 def torch():
-    return _need("torch")
+    return need("torch")
 
 
 @pytest.fixture(scope="session")
 def ml_dtypes():
-    return _need("ml_dtypes")
+    return need("ml_dtypes")
 
 
 @pytest.fixture(scope="session")
 def bindings():
-    _need("cuda")
-    return _need("cuda.bindings.driver")
+    need("cuda")
+    return need("cuda.bindings.driver")
 
 
 @pytest.fixture

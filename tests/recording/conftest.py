@@ -1,6 +1,6 @@
 import pytest
 
-from tests.conftest import absent
+from tests.conftest import need
 from tests.traces.pytorch import import_torch
 
 
@@ -11,8 +11,4 @@ def torch():
 
 @pytest.fixture
 def transformers(torch):
-    try:
-        import transformers
-    except ImportError:
-        absent("Transformers is not installed")
-    return transformers
+    return need("transformers")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import ModuleType
 
-from jitalloc.errors import ArgumentError, FileError, JitallocError
+from jitalloc.errors import ArgumentError, JitallocError
 from jitalloc.recording.dry.log import Log, StopScript, world_of
 from jitalloc.recording.dry.pacing.rewrite import compile_script
 from jitalloc.recording.dry.patches import Patches
@@ -34,8 +34,6 @@ def run_script(
     script fails before it has put anything on the GPU. `prepare` runs just before the script.
     """
     steps = None if steps is None else whole_number(steps, "steps", 1)
-    if not os.path.isfile(path):
-        raise FileError(f"{path} is not a file")
     import_torch("dry_run")
     from jitalloc.recording.dry.pacing.pace import Pace
 

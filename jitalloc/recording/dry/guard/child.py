@@ -15,7 +15,7 @@ from importlib import _bootstrap
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jitalloc.errors import JitallocError, StateError
+from jitalloc.errors import FileError, JitallocError, StateError
 from jitalloc.recording.dry.guard import landlock
 from jitalloc.recording.dry.guard.linker import LIBC
 from jitalloc.recording.dry.guard.session import (
@@ -66,6 +66,8 @@ class Child(ExitStack):
         edited: Edited | None = None,
     ) -> None:
         super().__init__()
+        if not os.path.isfile(path):
+            raise FileError(f"{path} is not a file")
         self._path = path
         self._status: int | None = None
         if edited:  # once, and not in each of many children

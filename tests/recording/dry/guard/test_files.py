@@ -18,7 +18,7 @@ from jitalloc.errors import StateError
 from jitalloc.recording.dry.guard import landlock, overlay, python_calls
 from jitalloc.recording.dry.guard.child import trace_script
 from jitalloc.recording.dry.run import dry_run
-from tests.conftest import absent
+from tests.conftest import absent, need
 from tests.processes import python
 from tests.recording.dry.common import files_in
 
@@ -41,6 +41,8 @@ def confined():
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
+    for library in ("torch", "h5py", "tokenizers", "safetensors"):
+        need(library)
     folder = tmp_path_factory.mktemp("written")
     python(HERE / "writers.py", 1, cwd=folder)
     (folder / "read-only.txt").touch(0o444)
