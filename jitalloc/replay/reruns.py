@@ -1,7 +1,8 @@
-"""Many replays of one trace on one heap, which is reset between them and not rebuilt."""
+"""Many replays on one heap, which is reset between them and not rebuilt."""
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +56,25 @@ class Reruns(Run):
 
     def __init__(self, setup: Setup, pause_on_failure: bool = False) -> None:
         super().__init__(setup)
-        heap, trace = self.heap, self.setup.trace
+        self.heap.expect(NO_LIMIT)
+        self.heap.pause_on_failure = pause_on_failure
+        self._take_events()
+
+    def switch(self, trace: Trace) -> None:
+        """Keep the heap for runs of another trace."""
+        fill(self.heap, self._empty)
+        self.heap.slots = self.heap.lanes = 1
+        self._lanes, self._lane_rows = {(0, 0): 0}, self._lane_rows[:1]
+        events = trace._categorised if "category" in self.reads else trace
+        self.setup, self.events = replace(self.setup, trace=events), 0
+        self._take_events()
+
+    def _take_events(self) -> None:
+        trace = self.setup.trace
         assert isinstance(trace, Trace)
         self.length = len(trace)
         self._load(trace, self._admit(trace), slice(self.length), record=False)
-        heap.expect(NO_LIMIT)
-        heap.pause_on_failure = pause_on_failure
-        self._empty = contents_of(heap)
+        self._empty: HeapContents = contents_of(self.heap)
 
     def restart(self, capacity: int | None, start: HeapContents | np.ndarray) -> None:
         """Go back to a copy of the heap; or to before the first event, with this record."""
@@ -90,7 +103,7 @@ class Reruns(Run):
         batch.totals = np.empty(count * _WIDTH, np.int64)
         batch.heap, batch.image = heap.pointer, self._empty.image.ctypes.data
         batch.events, batch.runs = self.length, count
-        own, heap.replay = heap.settings, self.setup.policy.model.loop().address()
+        own, heap.replay = heap.settings, heap.replay or self.setup.policy.model.loop().address()
         try:
             while batch.done < count:
                 began = time.perf_counter()

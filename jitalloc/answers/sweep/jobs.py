@@ -1,6 +1,7 @@
 """Makes the runs of a sweep, alone or in batches, on the trace that they share."""
 
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -105,35 +106,50 @@ def run_job(shared: SharedTrace, job: Job) -> Figures:
     return figures | {k: getattr(outcome, k) for k in (*COUNTS, *SHARES) if k not in figures}
 
 
-def run_jobs(shared: SharedTrace, jobs: Mapping[int, Job]) -> Iterator[tuple[int, Figures]]:
-    """The number and figures of each. Plain jobs that can share a heap are made in a batch."""
+def run_jobs(
+    traces: Mapping[int, SharedTrace], jobs: Mapping[int, Job]
+) -> Iterator[tuple[int, Figures]]:
+    """The number and figures of each. Plain jobs take turns on one heap of each kind."""
+    heaps: dict[object, Reruns] = {}
+    for trace, group in itertools.groupby(jobs.items(), lambda each: each[1].trace):
+        shared, own = traces[trace], dict(group)
+        done = _run_plain(shared, own, heaps) if len(jobs) > 1 and shared.is_held else {}
+        yield from done.items()
+        yield from ((at, run_job(shared, job)) for at, job in own.items() if at not in done)
+
+
+def _run_plain(
+    shared: SharedTrace, jobs: Mapping[int, Job], heaps: dict[object, Reruns]
+) -> dict[int, Figures]:
+    """After an error it leaves jobs out. Made one by one, they give the error to the right one."""
     done: dict[int, Figures] = {}
-    plain = {number: job for number, job in jobs.items() if job.is_plain}
-    if len(plain) > 1 and shared.is_held:
-        # After an error the other jobs are made one by one, which gives it to the right one.
-        with contextlib.suppress(Exception), shared.borrowed(runs=0) as evidence:
-            alike: dict[object, dict[int, Job]] = defaultdict(dict)
-            for number, job in plain.items():
+    with contextlib.suppress(Exception), shared.borrowed(runs=0) as evidence:
+        alike: dict[object, dict[int, Job]] = defaultdict(dict)
+        for number, job in jobs.items():
+            if job.is_plain:
                 policy, model = job.policy, job.policy.model
                 heap = type(model), model.layout(), policy.given.get("align")
                 alike[heap, evidence.orders(policy)][number] = job
-            for batch in alike.values():
-                done |= zip(batch, _run_batch(shared, [*batch.values()]), strict=True)
-    yield from done.items()
-    yield from (
-        (number, run_job(shared, job)) for number, job in jobs.items() if number not in done
-    )
+        for kind, batch in alike.items():
+            runs = _reruns_for(evidence, next(iter(batch.values())), heaps.pop(kind, None))
+            done |= zip(batch, _run_batch(shared, [*batch.values()], runs), strict=True)
+            heaps[kind] = runs
+    return done
 
 
-def _run_batch(shared: SharedTrace, jobs: list[Job]) -> list[Figures]:
+def _reruns_for(evidence: Evidence, job: Job, earlier: Reruns | None) -> Reruns:
+    if earlier is None:
+        return Reruns(Setup(evidence.trace, evidence.placed(job.policy), job.capacity))
+    assert isinstance(evidence.trace, Trace)
+    earlier.switch(evidence.trace)
+    return earlier
+
+
+def _run_batch(shared: SharedTrace, jobs: list[Job], runs: Reruns) -> list[Figures]:
     with shared.borrowed(len(jobs)) as evidence:
-        policy = evidence.placed(jobs[0].policy)
-        policy.compile()
         compile_batches()
-        began, runs = time.thread_time(), Reruns(Setup(evidence.trace, policy, jobs[0].capacity))
-        records = np.frombuffer(
-            bytearray().join(job.record for job in jobs), policy.model.record_type()
-        )
+        began, record_type = time.thread_time(), runs.heap.settings_record.dtype
+        records = np.frombuffer(bytearray().join(job.record for job in jobs), record_type)
         totals = runs.batch([job.capacity for job in jobs], records)
         common = {"seconds": (time.thread_time() - began) / len(jobs), "events": runs.length}
         return [

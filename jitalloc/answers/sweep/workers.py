@@ -68,17 +68,28 @@ def batches(traces: list[Events], jobs: list[Job], workers: int) -> Iterator[Bat
 
 
 def _for_threads(traces: list[SharedTrace], jobs: list[Job], workers: int) -> Iterator[Batch]:
-    """Each has plain jobs of one trace and one allocator, or else a single job."""
+    """Each has plain jobs of one trace and one allocator, or of short traces, or else one job.
+
+    The first trace's jobs are kept apart, so that each can start once its allocator is compiled.
+    """
 
     def kind(each: tuple[int, Job]) -> tuple[int, str, bool]:
         return each[1].trace, each[1].policy.name, each[1].is_plain
 
-    most = -(-len(jobs) // (_BATCHES_A_WORKER * workers))
+    most, short = -(-len(jobs) // (_BATCHES_A_WORKER * workers)), Batch()
     for (trace, _, is_plain), group in itertools.groupby(enumerate(jobs), kind):
         own, shared = list(group), traces[trace]
-        fitting = _MOST_TOGETHER // len(shared.trace) if is_plain and shared.is_held else 1
-        step = max(min(fitting, most), 1)
-        yield from (Batch(own[at : at + step]) for at in range(0, len(own), step))
+        events = len(shared.trace) if is_plain and shared.is_held else _MOST_TOGETHER
+        if trace != jobs[0].trace and events * len(own) <= _RUN_OVERHEAD:
+            short |= own
+            if len(short) >= min(most, _MOST_TOGETHER // _RUN_OVERHEAD):
+                yield short
+                short = Batch()
+        else:
+            step = max(min(_MOST_TOGETHER // events, most), 1)
+            yield from (Batch(own[at : at + step]) for at in range(0, len(own), step))
+    if short:
+        yield short
 
 
 def check_workers(executor: Any, workers: int | None) -> None:
@@ -119,12 +130,7 @@ def _traces_of(batch: Batch, traces: list[SharedTrace]) -> dict[int, SharedTrace
 
 
 def _run_batch(traces: dict[int, SharedTrace], batch: Batch) -> list[Outcome]:
-    return list(_outcomes_of(traces, batch))
-
-
-def _outcomes_of(traces: dict[int, SharedTrace], batch: Batch) -> Iterator[Outcome]:
-    for trace, jobs in itertools.groupby(batch.items(), lambda each: each[1].trace):
-        yield from run_jobs(traces[trace], dict(jobs))
+    return list(run_jobs(traces, batch))
 
 
 def _watched(future: futures.Future[list[Outcome]], early: Report | None) -> Any:
@@ -182,8 +188,9 @@ def _on_threads(
     pool: Any, traces: list[SharedTrace], given: Iterable[Batch], early: Report | None
 ) -> Iterator[Outcome]:
     def submit(batch: Batch) -> Any:
-        with contextlib.suppress(Exception):  # its run will report it
-            next(iter(batch.values())).compile()
+        for job in {job.policy.name: job for job in batch.values()}.values():
+            with contextlib.suppress(Exception):  # its run will report it
+                job.compile()
         if len(batch) > 1:
             compile_batches()
         return _watched(pool.submit(_run_batch, _traces_of(batch, traces), batch), early)
@@ -243,7 +250,7 @@ def _unpack(data: bytes) -> _Opaque:
 def _run_opaque(traces: _Opaque, batch: _Opaque, topic: str | None) -> list[Outcome]:
     """With a `topic`, each outcome is also sent to the client at once, as an event."""
     worker, results = import_extra("distributed", "dask").get_worker(), []
-    for outcome in _outcomes_of(traces.content, batch.content):
+    for outcome in run_jobs(traces.content, batch.content):
         results.append(outcome)
         if topic:
             worker.log_event(topic, json.dumps(outcome))

@@ -44,6 +44,20 @@ def test_no_run_sees_what_an_earlier_one_left(name, only_batches, monkeypatch):
     assert len(set(table["failure_count"].to_pylist())) >= 3
 
 
+@pytest.mark.parametrize("name", BUILT_IN_NAMES)
+def test_no_trace_sees_what_an_earlier_one_left(name, only_batches):
+    """They differ in their live blocks, their streams and their columns."""
+    traces = {}
+    for n in range(24):
+        made = ja.workloads.steady(900, n, live=(300, 5, 40)[n % 3], sizes=(8, 8 * MiB)).load()
+        streams = (made.id % (n % 5 + 1) + 1) * (n % 2) * 7
+        alignment = (made.size > 0) * 4096 * (n % 4 == 3)
+        traces[str(n)] = ja.Trace(made.op, made.id, made.size, streams, alignment=alignment)
+    table = ja.sweep(traces, name, [None, "105%"], workers=1)
+    for number, trace in enumerate(traces.values()):
+        assert_as_alone(trace, table.slice(2 * number, 2))
+
+
 def test_settings_that_need_another_heap_or_order_of_addresses_get_it(shared):
     trace = h200.snapshot(shared, "unet_prefetching")
     settings = {
