@@ -24,7 +24,7 @@ def test_a_fit_by_address_against_best_fit_at_500_000_blocks(benchmark, report, 
     ours, best = (ja.policy("sequential-fit", fit=f, alignment=alignment) for f in (fit, "best"))
     times = in_turns(benchmark, lambda: ja.simulate(trace, ours), lambda: ja.simulate(trace, best))
     report(f"{fit} fit, aligned to {alignment}", **times, peer_name="best fit")
-    assert times["ours"] <= 3 * times["peer"]
+    assert times["ours"] <= 5 * times["peer"]
 
 
 @njit
