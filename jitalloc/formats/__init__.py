@@ -10,7 +10,7 @@ from typing import Any
 from jitalloc.errors import ArgumentError
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import Devices, undivided
-from jitalloc.formats.protocol import EventTable
+from jitalloc.formats.protocol import RowSource
 from jitalloc.formats.registry import devices_in, read_source
 from jitalloc.formats.several import read_paths
 from jitalloc.formats.streaming import FileStream
@@ -94,7 +94,7 @@ def _in_memory(source: Any) -> Devices | None:
     batch = columns, Places("table", "row {}".format)
     origin = Origin(source="table", format="table", notes=notes)
     return table_devices(
-        EventTable(origin, lambda: [batch], id_column, bool(columns.keys() & OWNERS))
+        RowSource(origin, lambda: [batch], id_column, bool(columns.keys() & OWNERS))
     )
 
 

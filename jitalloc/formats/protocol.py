@@ -16,7 +16,7 @@ Batch = tuple[dict[str, np.ndarray], Places]
 """Some events as columns, and the place of each in the file. The batch's first event is 0."""
 
 
-class EventTable(NamedTuple):
+class RowSource(NamedTuple):
     """A table of events that can be read more than once."""
 
     origin: Origin
@@ -55,7 +55,7 @@ class BatchFormat(Format, Protocol):
     ALWAYS_WRITTEN: Sequence[str]
     """The columns that are written even if the trace lacks them."""
 
-    def table(self, source: Source) -> EventTable:
+    def table(self, source: Source) -> RowSource:
         """The file's rows, which are not read yet."""
 
     def write(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jitalloc.errors import ArgumentError, FileError
 from jitalloc.files.source import Source
-from jitalloc.formats.protocol import Batch, BatchFormat, EventTable
+from jitalloc.formats.protocol import Batch, BatchFormat, RowSource
 from jitalloc.formats.registry import format_to_read
 from jitalloc.formats.tables.batches import Division, events_of, with_owners
 from jitalloc.traces.chunk import Chunk, Linker
@@ -41,7 +41,7 @@ class FileStream(Stream):
         super().__init__((), events)
         self.origin = replace(origin, notes=(*notes, *origin.notes))
 
-    def _events(self, table: EventTable) -> tuple[Rows, Iterator[Batch]]:
+    def _events(self, table: RowSource) -> tuple[Rows, Iterator[Batch]]:
         if not table.has_owners:
             return events_of(table, table.batches())
         return events_of(table, self._division.rows_of(self._name, with_owners(table.batches())))

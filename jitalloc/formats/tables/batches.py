@@ -10,7 +10,7 @@ import numpy as np
 
 from jitalloc.errors import TraceError
 from jitalloc.formats.devices import Activity, Devices, menu_of
-from jitalloc.formats.protocol import Batch, EventTable
+from jitalloc.formats.protocol import Batch, RowSource
 from jitalloc.traces.chunk import Linker
 from jitalloc.traces.columns import OPTIONAL, Places, clean_columns
 from jitalloc.traces.origin import Origin
@@ -58,7 +58,7 @@ def with_owners(batches: Iterable[Batch]) -> Iterator[tuple[Batch, Owned]]:
         yield (others, places), owners_of(columns)
 
 
-def events_of(table: EventTable, batches: Iterable[Batch]) -> tuple[Rows, Iterator[Batch]]:
+def events_of(table: RowSource, batches: Iterable[Batch]) -> tuple[Rows, Iterator[Batch]]:
     """The events in some of a table's rows, and the `Rows` that collects notes on them."""
     rows = Rows(table.id_column)
 
@@ -73,7 +73,7 @@ def events_of(table: EventTable, batches: Iterable[Batch]) -> tuple[Rows, Iterat
     return rows, events()
 
 
-def table_devices(table: EventTable) -> Devices:
+def table_devices(table: RowSource) -> Devices:
     """A table that names owners is parsed once and held; any other is linked as it is parsed."""
     source = table.origin.source
     held = list(with_owners(_within_limit(source, table.batches()))) if table.has_owners else []
@@ -86,7 +86,7 @@ def table_devices(table: EventTable) -> Devices:
     return Devices(division.menu, build)
 
 
-def _read(table: EventTable, batches: Callable[[], Iterable[Batch]], origin: Origin) -> Trace:
+def _read(table: RowSource, batches: Callable[[], Iterable[Batch]], origin: Origin) -> Trace:
     """The whole trace. Batches are linked as they come, while the next are being parsed."""
     linker, chunks = Linker(Places(origin.source)), []
     rows, events = events_of(table, batches())

@@ -15,7 +15,7 @@ import numpy as np
 
 from jitalloc.files.source import Source
 from jitalloc.formats.devices import Devices
-from jitalloc.formats.protocol import Batch, Columns, EventTable
+from jitalloc.formats.protocol import Batch, Columns, RowSource
 from jitalloc.formats.tables import delimited
 from jitalloc.formats.tables.batches import table_devices
 from jitalloc.formats.tables.delimited import Header
@@ -61,7 +61,7 @@ def _places(source: Source, lines: Sequence[int]) -> Places:
     return Places(source.name, lambda event: f"line {lines[event]}")
 
 
-def table(source: Source) -> EventTable:
+def table(source: Source) -> RowSource:
     """The rows, some MiB of text at a time."""
     header = find_header(source)
     if header is None:
@@ -71,7 +71,7 @@ def table(source: Source) -> EventTable:
     used = header.positions
     if "time" in used and not is_microseconds(header.cells[used["time"]]):
         del used["time"]
-    return EventTable(
+    return RowSource(
         Origin(source=source.name, format="csv", notes=left_out(header.cells, used.values())),
         partial(_batches, source, header),
         id_column=header.cells[header.positions["id"]],

@@ -10,7 +10,7 @@ from typing import IO, Any
 from jitalloc.errors import JitallocError
 from jitalloc.files.source import ANY_RATIO_UP_TO, MAX_RATIO, Source
 from jitalloc.formats.devices import Devices
-from jitalloc.formats.protocol import Batch, Columns, EventTable
+from jitalloc.formats.protocol import Batch, Columns, RowSource
 from jitalloc.formats.tables.batches import check_length, table_devices
 from jitalloc.support.threads import cores
 from jitalloc.traces.columns import OPTIONAL, Places
@@ -68,7 +68,7 @@ def _is_ours(source: Source, file: Any) -> bool:
     return version is not None
 
 
-def table(source: Source, use_threads: bool | None = None) -> EventTable:
+def table(source: Source, use_threads: bool | None = None) -> RowSource:
     """By default it is for a stream, whose reader and replay each keep a core busy."""
     from jitalloc.formats.tables.origin_json import decode_origin
 
@@ -89,7 +89,7 @@ def table(source: Source, use_threads: bool | None = None) -> EventTable:
     if origin is None or not is_ours:
         origin = Origin(source=source.name, format="parquet")
     use_threads = cores() > 2 if use_threads is None else use_threads
-    return EventTable(
+    return RowSource(
         replace(origin, notes=(*origin.notes, *notes)),
         partial(_batches, source, names, is_ours, use_threads),
         id_column=header[positions["id"]],
