@@ -10,6 +10,7 @@ from jitalloc.answers.search import trials
 from jitalloc.answers.search.choice import neighbours
 from jitalloc.policies import BUILT_IN_NAMES
 from jitalloc.policies.registry import MODELS
+from jitalloc.replay import reruns
 from jitalloc.replay.run import Run, Setup
 from tests.events import MiB, placed
 
@@ -29,6 +30,13 @@ def test_a_run_from_a_copied_heap_equals_a_run_from_the_start(name, monkeypatch)
     monkeypatch.setattr(trials, "_LEAST_SPACING", -(10**6))
     copied, copy = [], trials.contents_of
     monkeypatch.setattr(trials, "contents_of", lambda heap: copied.append(heap.event) or copy(heap))
+    resumed, fill = [], reruns.fill
+
+    def fill_and_note(heap, contents):
+        fill(heap, contents)
+        resumed.append(heap.event)
+
+    monkeypatch.setattr(reruns, "fill", fill_and_note)
     trace = ja.workloads.steady(4000, live=60, sizes=(256, 64 * MiB)).load()
     policy = ja.policy(name)
     unconstrained = ja.simulate(trace, policy)
@@ -39,6 +47,7 @@ def test_a_run_from_a_copied_heap_equals_a_run_from_the_start(name, monkeypatch)
     for capacity in [None, *capacities.tolist()]:
         assert trial(capacity)[1:] == fresh_trial(trace, policy, capacity)
     assert max(copied) > 0
+    assert max(resumed) > 0
 
 
 @njit
